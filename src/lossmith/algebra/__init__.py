@@ -1,0 +1,1 @@
+"""The expression language: parsing, stable primitives, derivatives, links and domains."""

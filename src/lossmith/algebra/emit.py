@@ -1,0 +1,103 @@
+"""Graphs as Python source. Only our own names and numbers are written, never a user's text."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+
+from lossmith.algebra.graph import Node, expanded, in_order, variable
+from lossmith.algebra.symbolic import lower
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.threads import chunks, over_spans
+
+# Temporaries of this many rows stay in cache.
+_CHUNK_ROWS = 8_192
+
+
+@dataclass(frozen=True)
+class Code:
+    """Assignments in order, the names that hold the outputs, and the modules that are called."""
+
+    lines: list[str]
+    results: list[str]
+    modules: list[str]
+
+
+def emit(outputs: Sequence[Node], inputs: Mapping[Node, str], backend: str) -> Code:
+    """Straight-line code for `outputs`: on arrays for "numpy", on one row for "numba"."""
+    outputs = expanded(outputs, backend)
+    names, lines, modules = dict(inputs), list[str](), {"numpy"}
+    for node in in_order(outputs, done=inputs.__contains__):
+        if node.op == "constant":
+            names[node] = _literal(node.label)
+            continue
+        args = [names[arg] for arg in node.args]
+        if node.op == "call":
+            if backend not in node.label.native:
+                raise InputError(f"The function {node.label.name} cannot be used in a log-density.")
+            modules.add(node.label.native[backend].rpartition(".")[0])
+            text = f"{node.label.native[backend]}({', '.join(args)})"
+        elif node.op == "where":
+            form = "{1} if {0} else {2}" if backend == "numba" else "numpy.where({0}, {1}, {2})"
+            text = form.format(*args)
+        else:
+            text = f"-{args[0]}" if node.op == "negative" else f"{args[0]} {node.op} {args[1]}"
+        names[node] = f"t{len(lines)}"
+        lines.append(f"{names[node]} = {text}")
+    return Code(lines, [names[output] for output in outputs], sorted(modules))
+
+
+def _literal(value: float) -> str:
+    if math.isfinite(value):
+        return repr(value)
+    return "numpy.nan" if math.isnan(value) else "numpy.inf" if value > 0 else "-numpy.inf"
+
+
+def define(source: str, modules: Sequence[str], name: str) -> Callable[..., Any]:
+    """Run generated source and return the function `name` from it."""
+    for module in modules:
+        importlib.import_module(module)
+    scope: dict[str, Any] = {top: importlib.import_module(top) for top in {m.split(".")[0] for m in modules}}
+    exec(compile(source, "<lossmith>", "exec"), scope)
+    return scope[name]
+
+
+def numpy_function(outputs: Sequence[Node], inputs: Sequence[Node]) -> Callable[..., tuple[Any, ...]]:
+    """A function of one array per input that returns one value per output. It does not silence NumPy."""
+    names = [f"x{k}" for k in range(len(inputs))]
+    code = emit(outputs, dict(zip(inputs, names, strict=True)), "numpy")
+    body = "\n    ".join([*code.lines, f"return {', '.join(code.results)},"])
+    return define(f"def function({', '.join(names)}):\n    {body}", code.modules, "function")
+
+
+@functools.lru_cache(maxsize=1024)
+def _function_of(expression: sympy.Basic) -> tuple[list[sympy.Symbol], Callable[..., tuple[Any, ...]]]:
+    symbols = list(expression.free_symbols)
+    return symbols, numpy_function([lower(expression)], [variable(symbol) for symbol in symbols])
+
+
+def evaluate(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Array:
+    """The expression as floats, in the shape that all `values` broadcast to. Undefined points are NaN."""
+    symbols, function = _function_of(expression)
+    result = np.empty(np.broadcast_shapes(*map(np.shape, values.values())))
+    arrays = [np.asarray(values[symbol], dtype=float) for symbol in symbols]
+
+    def fill(span: slice) -> None:
+        with np.errstate(all="ignore"):
+            for rows in chunks(span, _CHUNK_ROWS):
+                result[rows] = function(*(a[rows] if a.size > 1 else a for a in arrays))[0]
+
+    if result.ndim == 1:
+        over_spans(fill, len(result), threaded=len(result) > 8 * _CHUNK_ROWS)
+    else:
+        with np.errstate(all="ignore"):
+            result[...] = function(*arrays)[0]
+    return result

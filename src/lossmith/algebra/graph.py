@@ -1,0 +1,239 @@
+"""Expressions as graphs of shared nodes, and their derivatives.
+
+SymPy holds a density in the form that people read. For computing, it is lowered to this graph,
+where equal subexpressions are one node and the order of operations is kept. Differentiating then
+costs time in proportion to the graph, however deeply families are composed.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+Operand: TypeAlias = "Node | float"
+
+
+class Node:
+    """One operation. `label` is an input's name, a constant's value or a call's primitive."""
+
+    __slots__ = ("__weakref__", "args", "label", "op", "slopes")
+
+    def __init__(self, op: str, args: tuple[Node, ...], label: Any) -> None:
+        self.op, self.args, self.label = op, args, label
+        self.slopes: dict[Node, Node] = {}
+
+    def __add__(self, other: Operand) -> Node:
+        return _arithmetic("+", self, other)
+
+    def __radd__(self, other: Operand) -> Node:
+        return _arithmetic("+", other, self)
+
+    def __sub__(self, other: Operand) -> Node:
+        return _arithmetic("-", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return _arithmetic("-", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return _arithmetic("*", self, other)
+
+    def __rmul__(self, other: Operand) -> Node:
+        return _arithmetic("*", other, self)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return _arithmetic("/", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return _arithmetic("/", other, self)
+
+    def __neg__(self) -> Node:
+        if self.op == "constant":
+            return constant(-self.label)
+        return self.args[0] if self.op == "negative" else node("negative", self)
+
+    def __lt__(self, other: Operand) -> Node:
+        return node("<", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return node("<=", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return node("<", other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return node("<=", other, self)
+
+    def __and__(self, other: Node) -> Node:
+        return node("&", self, other)
+
+    def __or__(self, other: Node) -> Node:
+        return node("|", self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """A function that is differentiated by rule rather than through the way it is computed.
+
+    `slopes` gives one partial derivative per argument, None where none is known. A backend calls the
+    dotted name in `native` if it has one, and otherwise computes `expansion`. `exact` is the same
+    function in mpmath, for primitives that SymPy does not know.
+    """
+
+    name: str
+    arity: int | None
+    slopes: Callable[..., Sequence[Operand | None]] | None
+    expansion: Callable[..., Node] | None
+    native: dict[str, str]
+    exact: Callable[..., Any] | None
+
+    def __call__(self, *args: Operand) -> Node:
+        return node("call", *args, label=self)
+
+
+class NotDifferentiable(Exception):
+    """A primitive has no derivative in an argument that varies."""
+
+
+_nodes: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+
+
+def node(op: str, *args: Operand, label: Any = None) -> Node:
+    """The one node for this operation on these arguments."""
+    children = tuple(map(as_node, args))
+    # Keyed by id, so that the table keeps no node alive; a live node keeps its own children.
+    key = (op, label, *map(id, children))
+    found = _nodes.get(key)
+    if found is None:
+        found = _nodes[key] = Node(op, children, label)
+    return found
+
+
+def constant(value: float) -> Node:
+    return node("constant", label=float(value) + 0.0)  # adding zero turns -0.0 into 0.0
+
+
+def variable(name: object) -> Node:
+    return node("input", label=name)
+
+
+def as_node(value: Operand) -> Node:
+    return value if isinstance(value, Node) else constant(value)
+
+
+ZERO, ONE, MINUS_ONE = constant(0), constant(1), constant(-1)
+
+_FOLD = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+def _arithmetic(op: str, left: Operand, right: Operand) -> Node:
+    a, b = as_node(left), as_node(right)
+    if a.op == b.op == "constant" and not (op == "/" and b is ZERO):
+        return constant(_FOLD[op](a.label, b.label))
+    if op in "+-":
+        if b is ZERO:
+            return a
+        if a is ZERO:
+            return b if op == "+" else -b
+        if b.op == "negative":
+            return _arithmetic("-" if op == "+" else "+", a, b.args[0])
+        return node(op, a, b)
+    if a is ZERO or (op == "*" and b is ZERO):
+        return ZERO
+    # Signs move outwards, where sums absorb them and products that differ only in sign are shared.
+    if a.op == "negative" or a is MINUS_ONE:
+        return -_arithmetic(op, -a, b)
+    if b.op == "negative" or b is MINUS_ONE:
+        return -_arithmetic(op, a, -b)
+    if b is ONE:
+        return a
+    return b if op == "*" and a is ONE else node(op, a, b)
+
+
+def equal(a: Operand, b: Operand) -> Node:
+    return node("==", a, b)
+
+
+def where(condition: Node, then: Operand, otherwise: Operand) -> Node:
+    """A choice by row. Both sides are computed, and NaN on the side not chosen does no harm."""
+    a, b = as_node(then), as_node(otherwise)
+    return a if a is b else node("where", condition, a, b)
+
+
+def total(terms: Sequence[Node]) -> Node:
+    """A sum, as a balanced tree so that long ones do not nest deeply."""
+    if len(terms) <= 4:
+        return sum(terms, ZERO)
+    return total(terms[: len(terms) // 2]) + total(terms[len(terms) // 2 :])
+
+
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """Horner's rule, for coefficients from the constant term up."""
+    value = ZERO
+    for coefficient in reversed(coefficients):
+        value = value * x + coefficient
+    return value
+
+
+def in_order(outputs: Iterable[Node], done: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
+    """Every node under `outputs` once, arguments first, leaving out what is `done` and all below it."""
+    seen: set[Node] = set()
+    stack = [(output, False) for output in reversed(list(outputs))]
+    while stack:
+        current, ready = stack.pop()
+        if ready:
+            yield current
+        elif current not in seen and not done(current):
+            seen.add(current)
+            stack.append((current, True))
+            stack.extend((arg, False) for arg in reversed(current.args))
+
+
+def derivative(output: Node, by: Node) -> Node:
+    """The derivative of `output` with respect to the input `by`."""
+    for current in in_order([output], done=lambda candidate: by in candidate.slopes):
+        current.slopes[by] = ONE if current is by else _chain(current, [a.slopes[by] for a in current.args])
+    return output.slopes[by]
+
+
+def _chain(f: Node, inner: list[Node]) -> Node:
+    if all(slope is ZERO for slope in inner):
+        return ZERO
+    match f.op:
+        case "+" | "-":
+            return _arithmetic(f.op, *inner)
+        case "*" if f.args[0] is f.args[1]:
+            return 2 * (f.args[0] * inner[0])
+        case "*":
+            return inner[0] * f.args[1] + f.args[0] * inner[1]
+        case "/":
+            return (inner[0] - f * inner[1]) / f.args[1]
+        case "negative":
+            return -inner[0]
+        case "where":
+            return where(f.args[0], inner[1], inner[2])
+        case "call":
+            outer = f.label.slopes(*f.args) if f.label.slopes else [None] * len(inner)
+            pairs = [(a, b) for a, b in zip(outer, inner, strict=True) if b is not ZERO]
+            if any(a is None for a, _ in pairs):
+                raise NotDifferentiable(f.label.name)
+            return total([a * b for a, b in pairs])
+    return ZERO  # comparisons
+
+
+def expanded(outputs: Sequence[Node], backend: str) -> list[Node]:
+    """The same outputs, calling only primitives that `backend` has natively."""
+    new: dict[Node, Node] = {}
+
+    def rewrite(roots: Sequence[Node]) -> list[Node]:
+        for current in in_order(roots, done=new.__contains__):
+            args = [new[arg] for arg in current.args]
+            if current.op == "call" and backend not in current.label.native and current.label.expansion:
+                new[current] = rewrite([current.label.expansion(*args)])[0]
+            else:
+                new[current] = node(current.op, *args, label=current.label)
+        return [new[root] for root in roots]
+
+    return rewrite(outputs)

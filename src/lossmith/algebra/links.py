@@ -1,0 +1,60 @@
+"""Links: the maps between a parameter and its unconstrained predictor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+
+from lossmith.algebra.emit import evaluate
+from lossmith.algebra.symbolic import FUNCTIONS
+from lossmith.arrays import Array
+from lossmith.errors import unknown
+
+_X = sympy.Symbol("x", real=True)
+
+
+@dataclass(frozen=True)
+class Link:
+    """`forward` takes a parameter to its predictor and `inverse` back; `reaches` names the values it gives.
+
+    Under a `unit_free` link a change of 1 in the predictor is sizeable whatever the data's units.
+    """
+
+    name: str
+    forward: Callable[[sympy.Expr], sympy.Expr]
+    inverse: Callable[[sympy.Expr], sympy.Expr]
+    reaches: str
+    unit_free: bool
+
+    def to_predictor(self, values: Any) -> Array:
+        return evaluate(self.forward(_X), {_X: values})
+
+    def to_parameter(self, predictors: Any) -> Array:
+        return evaluate(self.inverse(_X), {_X: predictors})
+
+
+_log1p = FUNCTIONS["log1p"]
+
+LINKS = {
+    link.name: link
+    for link in (
+        Link("identity", lambda x: x, lambda x: x, "real", False),
+        Link("log", sympy.log, sympy.exp, "positive", True),
+        Link("logit", lambda p: sympy.log(p) - _log1p(-p), FUNCTIONS["sigmoid"], "unit", True),
+        Link("probit", FUNCTIONS["normal_quantile"], FUNCTIONS["normal_cdf"], "unit", True),
+        Link("cloglog", lambda p: sympy.log(-_log1p(-p)), FUNCTIONS["cexpexp"], "unit", True),
+        Link("inverse", lambda x: 1 / x, lambda x: 1 / x, "real", False),
+        # A negative predictor is out of the domain, not a mirror image of a positive one.
+        Link("sqrt", sympy.sqrt, lambda x: sympy.Piecewise((x**2, x > 0), (sympy.nan, True)), "positive", False),
+        Link("softplus", lambda x: x + FUNCTIONS["log1mexp"](-x), FUNCTIONS["softplus"], "positive", False),
+    )
+}
+
+
+def link_named(name: str) -> Link:
+    if str(name).lower() not in LINKS:
+        raise unknown("link", name, LINKS)
+    return LINKS[name.lower()]

@@ -1,0 +1,24 @@
+"""The distribution functions of the language and their inverses, for families' closed forms."""
+
+from __future__ import annotations
+
+import mpmath
+
+from lossmith.algebra.primitives import primitive
+
+primitive("normal_quantile", numpy="scipy.special.ndtri")
+primitive(
+    "gamma_cdf",
+    arity=2,
+    exact=lambda shape, x: mpmath.gammainc(shape, 0, x, regularized=True),
+    numpy="scipy.special.gammainc",
+)
+primitive(
+    "gamma_sf",
+    arity=2,
+    exact=lambda shape, x: mpmath.gammainc(shape, x, mpmath.inf, regularized=True),
+    numpy="scipy.special.gammaincc",
+)
+primitive("gamma_quantile", arity=2, numpy="scipy.special.gammaincinv")
+primitive("student_cdf", arity=2, numpy="scipy.special.stdtr")
+primitive("student_quantile", arity=2, numpy="scipy.special.stdtrit")

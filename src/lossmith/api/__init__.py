@@ -1,0 +1,1 @@
+"""The public functions and `Fit`. They translate arguments and hold no statistics."""

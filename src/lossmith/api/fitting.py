@@ -1,0 +1,60 @@
+"""`fit` and `fit_arrays`."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from lossmith.api.result import Fit
+from lossmith.errors import warn
+from lossmith.families.family import Family
+from lossmith.families.registry import family_named
+from lossmith.model.fitted import Model
+from lossmith.model.fitting import fit_model
+from lossmith.model.recipe import given_name, make_recipe
+from lossmith.tables.columns import as_matrix
+from lossmith.tables.table import as_table
+
+
+def fit(formula: str, table: Any, family: str | Family = "gaussian", **options: Any) -> Fit:
+    """Fit `formula` to `table` by maximum likelihood, assuming that the response follows `family`.
+
+    `table` is a pandas, Polars or Arrow table, a dict of columns, or the path of a file. The options are:
+
+    - each further parameter of the family (`sigma`, `nu`, ...): a formula such as "~ x", or a number to hold it at
+    - `link`: the link of the first parameter, or a dict of links by parameter
+    - `weights`: how many times each row counts; `offset`: added to the first parameter's predictor.
+      Each is a column, an expression such as "log(exposure)", or an array.
+
+    >>> rows = {"y": [1.1, 1.9, 3.2, 3.8], "x": [1, 2, 3, 4]}
+    >>> round(fit("y ~ x", rows).coefficients["mu"]["x"], 2)
+    0.94
+    """
+    recipe, arrays = make_recipe(formula, family, options)
+    rows = as_table(table)
+    return announced(fit_model(recipe, rows.with_columns(arrays) if arrays else rows))
+
+
+def fit_arrays(X: Any, y: Any, family: str | Family = "gaussian", *, intercept: bool = True, **options: Any) -> Fit:
+    """Fit `y` to the columns of `X`, which are named x0, x1, ... Intercepts are added.
+
+    `X` is a dense array of either order, which is not copied, or a SciPy sparse matrix. A further parameter takes
+    a matrix of its own (`sigma=Z`) or a number. `weights` and `offset` are arrays. The rest is as for `fit`.
+    """
+    family = family_named(family)
+    first, *others = family.options
+    columns: dict[str, Any] = {given_name(first): as_matrix("X", X), given_name("y"): y}
+    for option in others:
+        value = options.get(option)
+        if value is not None and not isinstance(value, str | numbers.Real):
+            if value is not X:
+                columns[given_name(option)] = as_matrix(option, value)
+            options[option] = f"~ `{given_name(first if value is X else option)}`"
+    return fit(f"`{given_name('y')}` ~ {int(intercept)} + `{given_name(first)}`", columns, family, **options)
+
+
+def announced(model: Model) -> Fit:
+    """The model as a `Fit`, once its notes have been given as warnings."""
+    for note in model.notes:
+        warn(note)
+    return Fit(model)

@@ -1,0 +1,81 @@
+"""`Fit`: the one kind of result, whatever the family, hypothesis or solver."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from lossmith.api.inference import InferenceMethods
+from lossmith.arrays import Array
+from lossmith.families.family import Family
+from lossmith.model.distribution import Distribution
+from lossmith.model.fitted import ByParameter
+from lossmith.model.summary import Summary, coefficient_table, summarise
+
+
+class Fit(InferenceMethods):
+    """A fitted model. Print it for the assumption, the loss that it implies, and the coefficients.
+
+    Methods that take `new` accept whatever `fit` accepts as a table, or a matrix after `fit_arrays`. Without
+    it they use the rows that were fitted. An option that was given as an array is given again by keyword.
+    """
+
+    @property
+    def family(self) -> Family:
+        return self.model.family
+
+    @cached_property
+    def coefficients(self) -> ByParameter:
+        """By parameter and then by column name, on the scale of the link."""
+        return self.model.coefficients
+
+    @property
+    def log_likelihood(self) -> float:
+        """With all constants included, so that families can be compared."""
+        return self.model.log_likelihood
+
+    @property
+    def aic(self) -> float:
+        return self.model.aic
+
+    @property
+    def bic(self) -> float:
+        return self.model.bic
+
+    @property
+    def classes(self) -> tuple[object, ...] | None:
+        """The labels of a response of classes, in the order of the columns that `predict` gives."""
+        return self.model.inputs.classes
+
+    @property
+    def history(self) -> tuple[float, ...]:
+        """The mean loss after each step on all rows."""
+        return self.model.history
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was warned of during the fit."""
+        return self.model.notes
+
+    def distribution(self, new: Any = None, **arrays: Any) -> Distribution:
+        """The distribution of the response for each row."""
+        return self.model.distribution(self._table(new, arrays))
+
+    def predict(self, new: Any = None, **arrays: Any) -> Array:
+        """E[y] for each row, or a probability per class. A row with a missing value gives NaN in its place."""
+        return self.distribution(new, **arrays).mean()
+
+    def table(self, level: float = 0.95) -> pd.DataFrame:
+        """Estimates, standard errors, Wald tests and intervals, a row per coefficient."""
+        return coefficient_table(self.model, level)
+
+    def summary(self) -> Summary:
+        return summarise(self.model)
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()

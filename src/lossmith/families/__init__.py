@@ -1,0 +1,1 @@
+"""Families: noise assumptions, each declared by one symbolic log-density."""

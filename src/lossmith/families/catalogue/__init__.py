@@ -1,0 +1,1 @@
+"""The built-in families. The registry finds every family, and every `ALIASES`, in these modules."""

@@ -1,0 +1,170 @@
+"""What every family is, and the kind that is declared by a line of text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import sympy
+
+from lossmith.algebra.domains import Domain, domain_named
+from lossmith.algebra.parser import parse
+from lossmith.errors import InputError
+from lossmith.records import record
+
+# The probability in a quantile's closed form.
+PROBABILITY = sympy.Symbol("probability", positive=True)
+
+
+@record("parameter")
+class Parameter:
+    """One parameter of a family, which gets one predictor.
+
+    `option` is the option of `fit` that gives its formula; several parameters may share one, and one with
+    no option is the same in every row. `start` is an expression in the response's `mean`, `sd`, `median`
+    and `mad` (mean absolute deviation). A parameter with a `held` value is estimated only on request.
+    """
+
+    name: str
+    domain: str
+    link: str
+    option: str | None
+    start: str | None = None
+    held: float | None = None
+
+    @property
+    def symbol(self) -> sympy.Symbol:
+        return domain_named(self.domain).symbol(self.name)
+
+
+@record("known")
+class Known:
+    """A value that comes with each row, such as its trials. The option `name` gives a column or a number."""
+
+    name: str
+    domain: str
+
+    @property
+    def symbol(self) -> sympy.Symbol:
+        return domain_named(self.domain).symbol(self.name)
+
+
+class Family:
+    """A log-density over a support, in named parameters. Subclasses are records, so they save and hash."""
+
+    name: str
+    support: str
+    parameters: tuple[Parameter, ...]
+    known: tuple[Known, ...] = ()
+    about: str = ""
+
+    @cached_property
+    def log_density(self) -> sympy.Expr:
+        """The log-density of one row, all constants included."""
+        raise NotImplementedError
+
+    def form(self, name: str) -> sympy.Expr | None:
+        """The closed form of `mean`, `variance`, `cdf` or `quantile`, or None if none is stated."""
+        return None
+
+    def adapted(self, outcomes: tuple[str, ...]) -> Family:
+        """This family for a response with these class labels or, where it has none, these columns."""
+        if self.support not in ("binary", "classes") and len(outcomes) != len(self.responses):
+            raise InputError(
+                f"The {self.name} family has one response, and the formula gives {len(outcomes)}. "
+                "Write I(a + b) for a sum, or use family='multivariate_gaussian'."
+            )
+        return self
+
+    @property
+    def predictive(self) -> Family:
+        """The family of a new response, which differs from this one where the data were censored."""
+        return self
+
+    @property
+    def domain(self) -> Domain:
+        return domain_named(self.support)
+
+    @property
+    def responses(self) -> tuple[sympy.Symbol, ...]:
+        return (self.domain.symbol("y"),)
+
+    @property
+    def data_symbols(self) -> tuple[sympy.Symbol, ...]:
+        """What a row supplies: its responses, then its known values."""
+        return (*self.responses, *(known.symbol for known in self.known))
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The options that take formulas. The first belongs to the model's main formula."""
+        return tuple(dict.fromkeys(p.option for p in self.parameters if p.option))
+
+    @cached_property
+    def is_location(self) -> bool:
+        """Whether the density depends on the response only through its distance from the first parameter."""
+        y, location = self.responses[0], self.parameters[0].symbol
+        if self.support != "real" or len(self.responses) > 1 or self.parameters[0].domain != "real":
+            return False
+        return not self.log_density.xreplace({y: y + location}).has(location)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@record("declared_family")
+class Declared(Family):
+    """A family written in the expression language. `let` names pieces that its expressions share."""
+
+    name: str
+    support: str
+    parameters: tuple[Parameter, ...]
+    density: str
+    let: tuple[tuple[str, str], ...] = ()
+    forms: tuple[tuple[str, str], ...] = ()
+    known: tuple[Known, ...] = ()
+    about: str = ""
+
+    @cached_property
+    def _names(self) -> dict[str, sympy.Expr]:
+        names = {s.name: s for s in (PROBABILITY, *self.data_symbols, *(p.symbol for p in self.parameters))}
+        for name, text in self.let:
+            names[name] = parse(text, names)
+        return names
+
+    @cached_property
+    def _parsed_forms(self) -> dict[str, sympy.Expr]:
+        return {}
+
+    @cached_property
+    def log_density(self) -> sympy.Expr:
+        return parse(self.density, self._names)
+
+    def form(self, name: str) -> sympy.Expr | None:
+        if name not in self._parsed_forms and (text := dict(self.forms).get(name)):
+            self._parsed_forms[name] = parse(text, self._names)
+        return self._parsed_forms.get(name)
+
+    def __repr__(self) -> str:
+        return f"<family {self.name}({', '.join(p.name for p in self.parameters)})>"
+
+
+def parameter(
+    name: str, domain: str, start: str | None = None, *, link: str | None = None, held: float | None = None
+) -> Parameter:
+    """A parameter with a formula option of its own name and, by default, its domain's link."""
+    return Parameter(name, domain, link or domain_named(domain).link, name, start, held)
+
+
+def declare(
+    name: str,
+    density: str,
+    support: str,
+    *parameters: Parameter,
+    let: Mapping[str, str] | None = None,
+    known: tuple[Known, ...] = (),
+    about: str = "",
+    **forms: str,
+) -> Declared:
+    """A family from its log-density. Further keywords are closed forms, such as `mean` and `cdf`."""
+    pieces = tuple((let or {}).items())
+    return Declared(name, support, parameters, density, pieces, tuple(forms.items()), known, about)

@@ -1,0 +1,41 @@
+"""The catalogue by name."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import re
+
+from lossmith.errors import InputError, unknown
+from lossmith.families import catalogue
+from lossmith.families.family import Family
+
+
+@functools.cache
+def _contents() -> tuple[dict[str, Family], dict[str, str]]:
+    families: dict[str, Family] = {}
+    aliases: dict[str, str] = {}
+    for found in pkgutil.iter_modules(catalogue.__path__):
+        module = importlib.import_module(f"{catalogue.__name__}.{found.name}")
+        families |= {value.name: value for value in vars(module).values() if isinstance(value, Family)}
+        aliases |= getattr(module, "ALIASES", {})
+    return dict(sorted(families.items())), aliases
+
+
+def registered_families() -> list[Family]:
+    """Every family that a module of the catalogue declares."""
+    return list(_contents()[0].values())
+
+
+def family_named(name: str | Family) -> Family:
+    """The family of this name or alias, in any letter case. A family is returned as it is."""
+    if isinstance(name, Family):
+        return name
+    if not isinstance(name, str):
+        raise InputError(f"A family is a name such as 'gamma' or a Family, not {type(name).__name__}.")
+    families, aliases = _contents()
+    key = re.sub(r"[\s-]+", "_", name.strip().lower())
+    if aliases.get(key, key) not in families:
+        raise unknown("family", name, families)
+    return families[aliases.get(key, key)]

@@ -1,0 +1,1 @@
+"""Hypotheses: from a table and coefficients to predictors, and derivatives back again."""

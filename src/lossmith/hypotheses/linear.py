@@ -1,0 +1,154 @@
+"""The linear hypothesis: each predictor is a design times its own run of coefficients."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.hypotheses.conditioning import Basis
+from lossmith.hypotheses.design import CrossProduct, Design, backend
+from lossmith.hypotheses.encoder import Encoder
+from lossmith.records import record
+from lossmith.tables.table import Table
+
+
+@record("linear_predictors")
+class LinearPredictors:
+    """Fitted linear predictors. Predictor k uses encoder `slots[k]`; a held one has the slot None.
+
+    `values[k]` are its coefficients of that encoder's columns, 0 for one that the basis dropped.
+    """
+
+    encoders: tuple[Encoder, ...]
+    bases: tuple[Basis, ...]
+    slots: tuple[int | None, ...]
+    values: tuple[Array | None, ...]
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for encoder in self.encoders for name in encoder.columns))
+
+    @cached_property
+    def spans(self) -> dict[int, slice]:
+        """Where each free predictor's coefficients lie among the solver's."""
+        return spans_of(self.slots, [len(basis.kept) for basis in self.bases])
+
+    def names(self, k: int) -> list[str]:
+        slot = self._slot(k)
+        return [self.encoders[slot].names[j] for j in self.bases[slot].kept]
+
+    def coefficients(self, k: int) -> Array:
+        return np.asarray(self.values[k])[self.bases[self._slot(k)].kept]
+
+    def expand(self, k: int, rows: Array) -> Array:
+        """Rows that follow the solver's coefficients of predictor k, as rows that follow `names(k)`."""
+        basis = self.bases[self._slot(k)]
+        return basis.expand(rows)[basis.kept]
+
+    def predict(self, table: Table) -> dict[int, Array]:
+        """Each free predictor at complete rows; one that is the same in every row has a single value."""
+        designs = [encoder.design(table) for encoder in self.encoders]
+        chosen = {k: (designs[self._slot(k)], np.asarray(self.values[k])) for k in self.spans}
+        return {k: np.asarray(values.sum()) if d.is_constant else d @ values for k, (d, values) in chosen.items()}
+
+    def jacobians(self, table: Table) -> dict[int, tuple[slice, Design]]:
+        """For each free predictor, the solver's coefficients that it depends on, and its slopes in them."""
+        designs = [basis.apply(e.design(table)) for e, basis in zip(self.encoders, self.bases, strict=True)]
+        return {k: (span, designs[self._slot(k)]) for k, span in self.spans.items()}
+
+    def _slot(self, k: int) -> int:
+        slot = self.slots[k]
+        assert slot is not None, "a held predictor has no coefficients"
+        return slot
+
+
+def spans_of(slots: Sequence[int | None], sizes: Sequence[int]) -> dict[int, slice]:
+    free = {k: sizes[slot] for k, slot in enumerate(slots) if slot is not None}
+    ends = itertools.pairwise(itertools.accumulate(free.values(), initial=0))
+    return {k: slice(*pair) for k, pair in zip(free, ends, strict=True)}
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """The hypothesis while it is fitted. Per design: `grams`, the mean of x x' over rows, and `is_level`."""
+
+    slots: tuple[int | None, ...]
+    grams: tuple[Array, ...]
+    is_level: tuple[Array, ...]
+
+    @cached_property
+    def spans(self) -> dict[int, slice]:
+        return spans_of(self.slots, [len(gram) for gram in self.grams])
+
+    @cached_property
+    def used(self) -> dict[int, int]:
+        """The design of each free predictor."""
+        return {k: slot for k, slot in enumerate(self.slots) if slot is not None}
+
+    @cached_property
+    def size(self) -> int:
+        return sum(span.stop - span.start for span in self.spans.values())
+
+    def constant(self, designs: Sequence[Design]) -> dict[int, bool]:
+        """Whether each free predictor is the same in every row."""
+        return {k: designs[slot].is_constant for k, slot in self.used.items()}
+
+    def typical_change(self, step: Array, k: int) -> float:
+        """The root mean square of the change that `step` makes to predictor k."""
+        part = step[self.spans[k]]
+        return float(np.sqrt(abs(part @ self.grams[self.used[k]] @ part)))
+
+    def level_change(self, step: Array, k: int) -> float:
+        """The largest change that `step` makes to one level of a factor in predictor k."""
+        return float(np.abs(step[self.spans[k]][1:][self.is_level[self.used[k]][1:]]).max(initial=0))
+
+    def sweep(
+        self, coefficients: Array, designs: Sequence[Design], pairs: Sequence[tuple[int, int]], compiled: bool
+    ) -> LinearSweep:
+        return LinearSweep(self, coefficients, designs, pairs, compiled)
+
+
+class LinearSweep:
+    """One thread's pass over rows: predictors out, and derivatives in the predictors back in."""
+
+    def __init__(
+        self,
+        hypothesis: Linear,
+        coefficients: Array,
+        designs: Sequence[Design],
+        pairs: Sequence[tuple[int, int]],
+        compiled: bool,
+    ) -> None:
+        self.hypothesis, self.using = hypothesis, backend(compiled)
+        self.designs = {k: designs[slot] for k, slot in hypothesis.used.items()}
+        self.stored = {k: d.stored(coefficients[hypothesis.spans[k]]) for k, d in self.designs.items()}
+        self.gradients = {k: np.zeros(d.width) for k, d in self.designs.items()}
+        self.crosses = {(a, b): CrossProduct(self.designs[a], self.designs[b]) for a, b in pairs}
+
+    def forward(self, k: int, rows: slice, out: Array) -> None:
+        """Write predictor k for these rows. `out` has one cell where a single value will do."""
+        self.designs[k].product(self.stored[k], rows, out, self.using)
+
+    def backward(self, rows: slice, gradient: Array, hessian: Array) -> None:
+        count = rows.stop - rows.start
+        for (k, design), line in zip(self.designs.items(), gradient, strict=False):
+            design.add_transposed(line[:count], rows, self.gradients[k], self.using)
+        for cross, line in zip(self.crosses.values(), hessian, strict=True):
+            cross.add(line[:count], rows, self.using)
+
+    def gradient(self) -> Array:
+        return np.concatenate([np.zeros(0), *(self.gradients[k][d.columns] for k, d in self.designs.items())])
+
+    def hessian(self) -> Array:
+        spans = self.hypothesis.spans
+        hessian = np.zeros((self.hypothesis.size,) * 2)
+        for (a, b), cross in self.crosses.items():
+            hessian[spans[a], spans[b]] = block = cross.matrix()
+            if a != b:
+                hessian[spans[b], spans[a]] = block.T
+        return hessian

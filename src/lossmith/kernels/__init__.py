@@ -1,0 +1,1 @@
+"""Kernels: the loss of rows and its derivatives, generated from a likelihood."""

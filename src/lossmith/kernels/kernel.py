@@ -1,0 +1,128 @@
+"""A kernel maps rows of data and predictors to the loss and its derivatives, in NumPy or compiled."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lossmith.algebra import graph
+from lossmith.algebra.emit import Code, define, emit
+from lossmith.algebra.symbolic import lower
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.families.likelihood import Likelihood
+
+# Fewer rows than this are done by NumPy sooner than Numba can be imported.
+COMPILED_FROM_ROWS = 50_000
+MAX_CHUNK_ROWS = 32_768
+# A stride known at compile time proves to LLVM that lines do not overlap, so the loop vectorises
+# however many there are. The padding keeps them out of each other's cache sets.
+_STRIDE = MAX_CHUNK_ROWS + 24
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Working space for one chunk of rows: a line per quantity, a column per row.
+
+    The caller fills `data`, `weights` and `predictors` (the first column is enough for a constant
+    predictor). The kernel fills `loss`, `gradient` and `hessian`, each already weighted.
+    """
+
+    cells: Array
+    data: Array
+    weights: Array
+    predictors: Array
+    loss: Array
+    gradient: Array
+    hessian: Array
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`gradient` has a line per free predictor, and `hessian` one per entry of `pairs` (those not zero)."""
+
+    source: str
+    pairs: tuple[tuple[int, int], ...]
+    lines: tuple[int, ...]
+    compiled: bool
+    function: Callable[..., None]
+
+    def sheet(self, rows: int) -> Sheet:
+        """Space for up to `rows` rows, which may not exceed `MAX_CHUNK_ROWS`. The weights start as 1."""
+        cells = np.empty((sum(self.lines), _STRIDE if self.compiled else rows))
+        data, weights, predictors, loss, gradient, hessian = (
+            cells[end - count : end] for count, end in zip(self.lines, np.cumsum(self.lines), strict=True)
+        )
+        weights[0, :rows] = 1
+        return Sheet(cells, data, weights[0], predictors, loss[0], gradient, hessian)
+
+    def run(self, sheet: Sheet, rows: int) -> None:
+        """Fill the first `rows` columns. A row outside the family's domain gets a loss that is not finite."""
+        if self.compiled:
+            self.function(sheet.cells.reshape(-1), rows)
+        else:
+            with np.errstate(all="ignore"):
+                self.function(sheet.cells[:, :rows])
+
+
+@functools.lru_cache(maxsize=512)
+def kernel_for(likelihood: Likelihood, constant: tuple[bool, ...], order: int, compiled: bool) -> Kernel:
+    """The kernel with derivatives up to `order`. Work on `constant` predictors is done once per chunk."""
+    data = [graph.variable(symbol) for symbol in likelihood.family.data_symbols]
+    weight = graph.variable("weight")
+    predictors = [graph.variable(symbol) for symbol in likelihood.predictors]
+    loss, gradient, hessian = _derivatives(likelihood, predictors, order)
+    inputs = [*data, weight, *predictors]
+    outputs = [weight * output for output in (loss, *gradient, *hessian.values())]
+    code = emit(outputs, {node: f"x{k}" for k, node in enumerate(inputs)}, "numba" if compiled else "numpy")
+    scalar = [False] * (len(data) + 1) + list(constant)
+    function: Any
+    if compiled:
+        from lossmith.kernels.cache import compile_kernel
+
+        source = _loop_source(code, scalar)
+        function = compile_kernel(source, code.modules)
+    else:
+        source = _array_source(code, scalar)
+        function = define(source, code.modules, "kernel")
+    lines = (len(data), 1, len(predictors), 1, len(gradient), len(hessian))
+    return Kernel(source, tuple(hessian), lines, compiled, function)
+
+
+def _derivatives(
+    likelihood: Likelihood, predictors: list[graph.Node], order: int
+) -> tuple[graph.Node, list[graph.Node], dict[tuple[int, int], graph.Node]]:
+    loss, free = lower(likelihood.loss), likelihood.free
+    try:
+        gradient = {k: graph.derivative(loss, predictors[k]) for k in free if order >= 1}
+        hessian = {
+            (a, b): graph.derivative(gradient[a], predictors[b]) for a in free for b in free if order >= 2 and a <= b
+        }
+    except graph.NotDifferentiable as error:
+        raise InputError(
+            f"The {likelihood.family.name} family needs a derivative of {error} that lossmith does not have. "
+            "Hold the parameters inside it at numbers, or write the density another way."
+        ) from None
+    if likelihood.feasible.free_symbols:
+        loss = graph.where(lower(likelihood.feasible), loss, math.inf)
+    return loss, list(gradient.values()), {pair: h for pair, h in hessian.items() if h is not graph.ZERO}
+
+
+def _array_source(code: Code, scalar: list[bool]) -> str:
+    loads = [f"x{k} = cells[{k}, 0]" if once else f"x{k} = cells[{k}]" for k, once in enumerate(scalar)]
+    stores = [f"cells[{k}] = {result}" for k, result in enumerate(code.results, len(scalar))]
+    return "\n    ".join(["def kernel(cells):", *loads, *code.lines, *stores]) + "\n"
+
+
+def _loop_source(code: Code, scalar: list[bool]) -> str:
+    # LLVM lifts whatever depends only on the values read before the loop out of it.
+    before = [f"x{k} = cells[{k * _STRIDE}]" for k, once in enumerate(scalar) if once]
+    loads = [f"x{k} = cells[{k * _STRIDE} + i]" for k, once in enumerate(scalar) if not once]
+    stores = [f"cells[{k * _STRIDE} + i] = {result}" for k, result in enumerate(code.results, len(scalar))]
+    loop = "\n        ".join(["for i in range(rows):", *loads, *code.lines, *stores])
+    return "\n    ".join(["def kernel(cells, rows):", *before, loop]) + "\n"

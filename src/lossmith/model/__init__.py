@@ -1,0 +1,1 @@
+"""Models: the objective, fitting, the predictive distribution, inference and storage."""

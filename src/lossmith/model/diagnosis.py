@@ -1,0 +1,149 @@
+"""Saying, in the user's own names, why a fit has no finite optimum or did not reach one."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.errors import ConvergenceError, SeparationError, listed
+from lossmith.model.setup import Setup
+from lossmith.solvers.objective import Solution, Stop
+
+# A change in a unit-free predictor that only a run to infinity explains: in one step, and over a whole fit.
+_MOVING, _RUN_OFF = 0.02, 8.0
+
+
+def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
+    """The coefficients that have no standard error, and notes on why. Separation is an error."""
+    undetermined = np.zeros(len(solution.point), dtype=bool)
+    notes = []
+    for k, span in setup.hypothesis.spans.items():
+        if solution.stop is Stop.BOUNDARY and setup.problem.likelihood.unit_free[k]:
+            moving = _movement(setup, k, solution.step) > _MOVING
+            if moving.any():
+                _refuse_separation(setup, k, solution.step, solution)
+                undetermined[span] = moving
+                notes.append(_boundary_note(setup, k, moving, solution.step))
+    assert solution.curvature is not None
+    flat = solution.curvature.flat()
+    if notes:  # whatever only the rows at the boundary could inform has lost its information too
+        errors = np.sqrt(
+            solution.curvature.inverse().diagonal() * min(setup.objective.weight / setup.objective.rows, 1)
+        )
+        for k, span in setup.hypothesis.spans.items():
+            flat[span] |= setup.problem.likelihood.unit_free[k] & (_movement(setup, k, errors) > 300)
+    elif flat.any():
+        names = [
+            f"{name} of {setup.problem.family.parameters[k].name}"
+            for k in setup.hypothesis.spans
+            for name in _names(setup, k)
+        ]
+        notes.append(
+            f"The data do not determine {listed(np.array(names)[flat].tolist())}, which get no standard error."
+        )
+    return undetermined | flat, list(dict.fromkeys(notes))
+
+
+def failure(setup: Setup, start: Array, solution: Solution) -> ConvergenceError:
+    """The error for a solver that stopped short."""
+    likelihood, moved = setup.problem.likelihood, solution.point - start
+    parameters, last = likelihood.family.parameters, last_iterate(setup, solution.point)
+    escaped = {}
+    for k in likelihood.free:
+        if likelihood.unit_free[k] and (far := _movement(setup, k, moved) > _RUN_OFF).any():
+            if likelihood.family.domain.discrete and solution.value < 1e-6 * setup.objective.weight:
+                _refuse_separation(setup, k, moved, solution)
+            escaped[parameters[k].name] = _limit(setup, k, far, moved)
+    if escaped:
+        return ConvergenceError(
+            f"The likelihood is unbounded, or has no maximum within reach: {'; '.join(escaped.values())}. "
+            "This happens when some rows are fitted exactly, as with tied responses or a level of one row. "
+            f"Simplify the formula for {' or '.join(escaped)}, merge rare levels, or hold it at a number.",
+            last,
+        )
+    leaves = [parameters[k].name for k in likelihood.free if likelihood.feasible.has(likelihood.predictors[k])]
+    remedy = (
+        f"The link lets {' and '.join(leaves)} leave its range, and the best fit may lie on that edge. Use the default link."
+        if leaves
+        else "Try fewer terms, a family with fewer parameters, or a shape parameter held at a number."
+    )
+    return ConvergenceError(f"The {likelihood.family.name} fit did not converge. {solution.stop.value} {remedy}", last)
+
+
+def last_iterate(setup: Setup, point: Array) -> dict[str, dict[str, float]]:
+    predictors, parameters = setup.predictors(point), setup.problem.family.parameters
+    return {
+        parameters[k].name: dict(zip(predictors.names(k), predictors.coefficients(k).tolist(), strict=True))
+        for k in predictors.spans
+    }
+
+
+def _names(setup: Setup, k: int, of_terms: bool = False) -> list[str]:
+    slot = setup.hypothesis.used[k]
+    encoder = setup.problem.encoders[slot]
+    return [(encoder.terms if of_terms else encoder.names)[j] for j in setup.bases[slot].kept]
+
+
+def _movement(setup: Setup, k: int, change: Array) -> Array:
+    """How far each coefficient's change moves predictor k: by itself for a marker, by its spread otherwise."""
+    gram = setup.hypothesis.grams[setup.hypothesis.used[k]]
+    if not len(gram):
+        return np.zeros(0)
+    has_intercept = _names(setup, k)[0] == "Intercept"
+    spread = np.sqrt(np.abs(gram.diagonal() - has_intercept * gram[0] ** 2))
+    return np.abs(change[setup.hypothesis.spans[k]]) * np.where(_is_marker(setup, k), 1, spread)
+
+
+def _is_marker(setup: Setup, k: int) -> Array:
+    """The columns that mark a group of rows: levels, and numeric columns that hold only 0 and 1."""
+    slot = setup.hypothesis.used[k]
+    gram, is_level = setup.hypothesis.grams[slot], setup.hypothesis.is_level[slot]
+    return is_level | (is_level[0] & np.isclose(gram.diagonal(), gram[0], rtol=1e-12, atol=0))
+
+
+def _refuse_separation(setup: Setup, k: int, direction: Array, solution: Solution) -> None:
+    family = setup.problem.family
+    if family.parameters[k].option != family.parameters[0].option:
+        return
+    is_level, movement = setup.hypothesis.is_level[setup.hypothesis.used[k]], _movement(setup, k, direction)
+    # A 0/1 column whose ones share an outcome is a level in all but name, unless it settles every row.
+    harmless = is_level if solution.value < 1e-6 * setup.objective.weight else _is_marker(setup, k)
+    numeric = np.where(harmless, 0, movement)
+    if numeric.max() <= max(_MOVING, 1e-3 * movement.max()):
+        return
+    terms = _names(setup, k, of_terms=True)
+    guilty = dict.fromkeys(terms[j] for j in np.argsort(-numeric) if numeric[j] > 0.1 * numeric.max())
+    raise SeparationError(
+        f"Separation: {listed(guilty)} can predict {listed(setup.problem.inputs.labels)} perfectly for some or all "
+        "rows, so no finite estimate exists. Leave that column out, or gather rows where the outcomes overlap.",
+        last_iterate(setup, solution.point),
+    )
+
+
+def _limit(setup: Setup, k: int, moving: Array, direction: Array) -> str:
+    """Words for where parameter k is heading, and in which rows."""
+    name, link = setup.problem.family.parameters[k].name, setup.problem.likelihood.links[k]
+    names, terms = _names(setup, k), _names(setup, k, of_terms=True)
+    columns = [names[j] for j in np.flatnonzero(moving) if names[j] != "Intercept"]
+    if not columns:
+        end = float(link.to_parameter(np.copysign(np.inf, direction[setup.hypothesis.spans[k]][0])))
+        return f"{name} goes to {end:g}".replace("inf", "infinity")
+    involved = dict.fromkeys(terms[j] for j in np.flatnonzero(moving) if names[j] != "Intercept")
+    if (
+        moving[0]
+        and names[0] == "Intercept"
+        and len(involved) == 1
+        and setup.hypothesis.is_level[setup.hypothesis.used[k]][moving].all()
+    ):
+        return f"{name} goes to the end of its range in the reference level of {listed(involved)}"
+    return f"{name} goes to the end of its range for {listed(columns)}"
+
+
+def _boundary_note(setup: Setup, k: int, moving: Array, direction: Array) -> str:
+    family = setup.problem.family
+    one_outcome = family.domain.discrete and family.parameters[k].option == family.parameters[0].option
+    cause = "those rows have one outcome only, or lack a class" if one_outcome else "a simpler family does as well"
+    return (
+        f"At the optimum {_limit(setup, k, moving, direction)}: {cause}. "
+        "The fit is that limit, and the coefficients that reach it have no standard error."
+    )

@@ -1,0 +1,152 @@
+"""A fitted model: what was estimated, how sure that is, and the distribution it gives new rows."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lossmith.algebra.domains import domain_named
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.families.family import Family
+from lossmith.families.likelihood import Likelihood
+from lossmith.hypotheses.linear import LinearPredictors
+from lossmith.model.distribution import Distribution
+from lossmith.model.inputs import Inputs
+from lossmith.model.recipe import Recipe
+from lossmith.model.setup import Setup
+from lossmith.records import record, transient
+from lossmith.tables.table import Table
+
+ByParameter = dict[str, dict[str, float]]
+
+
+@record("uncertainty")
+class Uncertainty:
+    """The covariance of the solver's coefficients, by the method that suits the model, which `method` words.
+
+    Where that is the observed information scaled by n / (n - p), `residual_degrees` is n - p, and tests use t.
+    Coefficients at a boundary are `undetermined`.
+    """
+
+    covariance: Array
+    undetermined: Array
+    method: str = "observed information"
+    residual_degrees: float = math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """The rows and the optimum, for inference that has to look at them again."""
+
+    setup: Setup
+    point: Array
+
+
+@record("model")
+class Model:
+    """`observations` is the sum of the weights, and `degrees_of_freedom` what AIC counts."""
+
+    recipe: Recipe
+    likelihood: Likelihood
+    inputs: Inputs
+    held: tuple[float | None, ...]
+    predictors: LinearPredictors
+    log_likelihood: float
+    rows: int
+    observations: float
+    degrees_of_freedom: float
+    uncertainty: Uncertainty | None
+    history: tuple[float, ...]
+    notes: tuple[str, ...]
+    training: Training | None = transient()
+
+    @property
+    def family(self) -> Family:
+        return self.likelihood.family
+
+    @property
+    def aic(self) -> float:
+        return 2 * (self.degrees_of_freedom - self.log_likelihood)
+
+    @property
+    def bic(self) -> float:
+        return math.log(self.observations) * self.degrees_of_freedom - 2 * self.log_likelihood
+
+    def require_training(self, purpose: str) -> Training:
+        if self.training is None:
+            raise InputError(
+                f"{purpose} needs the training rows, which a saved or pickled fit does not keep. Fit it again."
+            )
+        return self.training
+
+    def by_parameter(self, values: dict[int, Array]) -> ByParameter:
+        """One array per free predictor, keyed by the parameter's name and then by the coefficient's."""
+        parameters = self.family.parameters
+        return {
+            parameters[k].name: dict(zip(self.predictors.names(k), part.tolist(), strict=True))
+            for k, part in values.items()
+        }
+
+    @property
+    def coefficients(self) -> ByParameter:
+        return self.by_parameter({k: self.predictors.coefficients(k) for k in self.predictors.spans})
+
+    def std_errors(self, covariance: Array) -> ByParameter:
+        """Standard errors from a covariance of the solver's coefficients. NaN for those at a boundary."""
+        assert self.uncertainty is not None
+        errors = {}
+        for k, span in self.predictors.spans.items():
+            variances = self.predictors.expand(k, self.predictors.expand(k, covariance[span, span]).T).diagonal()
+            errors[k] = np.where(self.uncertainty.undetermined[span], np.nan, np.sqrt(np.abs(variances)))
+        return self.by_parameter(errors)
+
+    @cached_property
+    def predictive(self) -> Likelihood:
+        return Likelihood(self.family.predictive, self.likelihood.link_names, self.likelihood.fixed)
+
+    def complete_rows(self, table: Table, also: Iterable[str] = ()) -> Array | None:
+        """A mask of the rows that have all that a prediction needs, and the columns `also`; None if all do."""
+        known = self.family.predictive.known
+        needed = [*self.predictors.columns, *self.inputs.columns(["offset", *(k.name for k in known)]), *also]
+        for name in needed:
+            if name not in table and name.startswith("("):
+                raise InputError(
+                    f"The fit was given an array for {name[1:-1]}. Give one for the new rows too: {name[1:-1]}=..."
+                )
+        unbounded = self.inputs.columns(k.name for k in self.family.known if domain_named(k.domain).allows_infinity)
+        gaps = table.missing(needed, may_be_infinite=unbounded)
+        return ~functools.reduce(operator.or_, gaps.values()) if gaps else None
+
+    def predictor_values(self, table: Table) -> list[Array]:
+        """Every parameter's predictor at complete rows, offset included. A constant one has a single value."""
+        free = self.predictors.predict(table)
+        values = [free[k] if held is None else np.asarray(held) for k, held in enumerate(self.held)]
+        if (offset := self.inputs.offset(table)) is not None:
+            values[0] = values[0] + offset
+        return values
+
+    def distribution(self, table: Table) -> Distribution:
+        """One distribution per row of the table, with NaN parameters where the row has a gap."""
+        complete = self.complete_rows(table)
+        used = table if complete is None else table.take(complete)
+        values = [*self.predictor_values(used), *self.inputs.known_values(used, self.family.predictive)]
+        if complete is not None:
+            values = [spread(part, complete) for part in values]
+        count = len(self.held)
+        return Distribution(
+            self.predictive, tuple(values[:count]), tuple(values[count:]), table.rows, self.inputs.classes
+        )
+
+
+def spread(values: Array, complete: Array) -> Array:
+    """Values for the complete rows, each back in its place, with NaN between."""
+    whole = np.full((len(complete), *values.shape[1:]), np.nan)
+    whole[complete] = values
+    return whole

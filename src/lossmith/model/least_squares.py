@@ -1,0 +1,141 @@
+"""Linear least squares: the whole fit for a Gaussian with constant spread, and the start of many others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.hypotheses.design import normal_equations
+from lossmith.model.objective import LikelihoodObjective
+from lossmith.model.problem import Batch
+from lossmith.model.setup import Setup
+from lossmith.solvers.curvature import Curvature
+
+_EPS = float(np.finfo(float).eps)
+# Doubled precision costs some thirty NumPy operations a cell, so it is kept for tables that can afford it.
+_EXACT_CELLS = 500_000
+
+Target = Callable[[Batch], Array]
+
+
+@dataclass(frozen=True)
+class Regression:
+    """`squares` is the weighted sum of squared residuals, and `gram` is X' W X."""
+
+    point: Array
+    squares: float
+    gram: Array
+    curvature: Curvature
+
+    @property
+    def magnitude(self) -> float:
+        """The size of the terms that add up to the fitted values, on the scale of sqrt(squares)."""
+        return float(np.abs(self.point) @ np.sqrt(self.gram.diagonal()))
+
+
+def response(batch: Batch) -> Array:
+    return batch.data[0] if batch.offset is None else batch.data[0] - batch.offset
+
+
+def regress(objective: LikelihoodObjective, slot: int, target: Target, start: Array | None = None) -> Regression:
+    """Regress `target` on a design. From a good `start` this reads the rows once."""
+
+    def sums(point: Array | None, gram: bool) -> tuple[float, Array, Array | None]:
+        return objective.batches.total(
+            lambda b: normal_equations(
+                b.designs[slot], b.weights, target(b), point, gram=gram, compiled=objective.loss.compiled
+            )
+        )
+
+    squares, moments, gram = sums(start, True)
+    assert gram is not None
+    curvature, point = Curvature(gram), np.zeros(len(gram)) if start is None else start
+    for _ in range(4):
+        step = curvature.solve(moments)
+        point, gain = point + step, float(step @ moments)
+        if gain <= 0.9 * squares:  # what is left is not the difference of two nearly equal numbers
+            return Regression(point, squares - gain, gram, curvature)
+        squares, moments, _ = sums(point, False)
+    return Regression(point, squares, gram, curvature)
+
+
+@dataclass(frozen=True)
+class LeastSquares:
+    """`values` are the coefficients of the encoder's own columns. An `exact` fit leaves only rounding."""
+
+    regression: Regression
+    values: Array
+    squares: float
+    exact: bool
+
+
+def solve(setup: Setup) -> LeastSquares:
+    """Least squares for the first predictor on all rows, as accurately as the data allow."""
+    slot, objective = setup.hypothesis.used[0], setup.objective
+    start = None if setup.pilot is objective else regress(setup.pilot, slot, response).point
+    found = regress(objective, slot, response, start)
+    basis = setup.bases[slot]
+    values, squares, magnitude = basis.expand(found.point), found.squares, found.magnitude
+    if len(basis.replaced):
+        norms = setup.problem.batches.total(lambda batch: _squared_norms(batch, slot, objective.loss.compiled))
+        magnitude = float(np.abs(values) @ np.sqrt(norms))
+    errors = _EPS * (magnitude + math.sqrt(squares)) * np.sqrt(found.curvature.inverse().diagonal())
+    doubtful = len(basis.replaced) or (errors > 1e-12 * np.abs(found.point)).any() or squares < (1e-5 * magnitude) ** 2
+    if doubtful and objective.rows * basis.size <= _EXACT_CELLS:
+        values, squares = _refined(setup, slot, found, values)
+    return LeastSquares(found, values, squares, math.sqrt(squares) <= _EPS * magnitude)
+
+
+def _squared_norms(batch: Batch, slot: int, compiled: bool) -> Array:
+    gram = normal_equations(batch.designs[slot], batch.weights, None, None, gram=True, compiled=compiled)[2]
+    return np.asarray(gram).diagonal()
+
+
+def _refined(setup: Setup, slot: int, found: Regression, values: Array) -> tuple[Array, float]:
+    """Iterative refinement against the original columns, with residuals and X' r in doubled precision."""
+    to_values = setup.bases[slot].expand(np.eye(len(found.point)))
+    low = np.zeros_like(values)
+    for _ in range(3):
+        moments, squares = setup.problem.batches.total(lambda b, v=values, w=low: _exact_moments(b, slot, v, w))  # type: ignore[misc]
+        step = found.curvature.solve(moments @ to_values)
+        values, low = _two_sum(values, low + to_values @ step)
+    return values, max(squares - float(step @ found.gram @ step), 0.0)
+
+
+def _exact_moments(batch: Batch, slot: int, values: Array, low_values: Array) -> tuple[Array, float]:
+    x = batch.designs[slot].dense()
+    products, errors = _two_product(x, -values)
+    fixed = [batch.data[0]] if batch.offset is None else [batch.data[0], -batch.offset]
+    high, low = _compensated_sum(np.vstack([*fixed, products.T]), errors.sum(axis=1) - x @ low_values)
+    weights = np.ones(batch.rows) if batch.weights is None else batch.weights
+    weighted, weighted_low = _two_product(weights, high)
+    products, errors = _two_product(x, weighted[:, None])
+    moments, _ = _compensated_sum(products, errors.sum(axis=0) + (weighted_low + weights * low) @ x)
+    return moments, float(weighted @ high)
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """a + b rounded, and exactly what the rounding lost."""
+    total = a + b
+    virtual = total - a
+    return total, (a - (total - virtual)) + (b - virtual)
+
+
+def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
+    """a * b rounded, and exactly what the rounding lost, by splitting each factor into halves."""
+    a_high, b_high = (big - (big - x) for x, big in ((a, a * (2**27 + 1)), (b, b * (2**27 + 1))))
+    a_low, b_low, product = a - a_high, b - b_high, a * b
+    return product, ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
+
+
+def _compensated_sum(terms: Array, low: Array) -> tuple[Array, Array]:
+    """The sum down the first axis, plus `low`, as a rounded part and a remainder."""
+    while len(terms) > 1:
+        half = len(terms) // 2
+        sums, errors = _two_sum(terms[:half], terms[half : 2 * half])
+        terms, low = np.concatenate([sums, terms[2 * half :]]), low + errors.sum(axis=0)
+    return _two_sum(terms[0], low)

@@ -1,0 +1,157 @@
+"""The negative log-likelihood as a sum over batches: hypothesis, kernel and rows brought together."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.families.likelihood import Likelihood
+from lossmith.hypotheses.design import CHUNK_CELLS, worth_threads
+from lossmith.hypotheses.linear import Linear, LinearSweep
+from lossmith.kernels.kernel import MAX_CHUNK_ROWS, Kernel, Sheet, kernel_for
+from lossmith.model.problem import Batch
+from lossmith.model.progress import report_pass
+from lossmith.solvers.objective import Evaluation
+from lossmith.tables.batches import Batches, add
+from lossmith.threads import chunks, over_spans
+
+# NumPy makes a temporary per operation, and these should stay in cache.
+_NUMPY_CHUNK_ROWS = 8_192
+_LEAST_CHUNK_ROWS = 1_024
+_NOTHING = np.zeros(0)
+
+
+@dataclass(frozen=True, eq=False)
+class RowLoss:
+    """All that is needed to score one batch. It holds no rows, so it is small enough to send to them."""
+
+    likelihood: Likelihood
+    held: tuple[float | None, ...]
+    hypothesis: Linear
+    compiled: bool
+
+    def sums(self, point: Array, order: int, batch: Batch) -> tuple[float, Array, Array]:
+        """The loss of a batch, and its gradient and Hessian in the coefficients as far as `order` asks."""
+        kernel = self.kernel(batch, order)
+
+        def over(span: slice) -> tuple[float, Array, Array]:
+            sweep = self.hypothesis.sweep(point, batch.designs, kernel.pairs, self.compiled)
+            value = 0.0
+            with np.errstate(all="ignore"):
+                for rows, sheet in self.sheets(kernel, sweep, batch, span):
+                    value += float(sheet.loss[: rows.stop - rows.start].sum())
+                    sweep.backward(rows, sheet.gradient, sheet.hessian)
+            return value, sweep.gradient() if order else _NOTHING, sweep.hessian() if order == 2 else _NOTHING
+
+        threaded = worth_threads(batch.rows, self._cells_per_row(kernel, batch))
+        return functools.reduce(add, over_spans(over, batch.rows, threaded))
+
+    def by_row(
+        self, point: Array, order: int, batch: Batch
+    ) -> tuple[Array, dict[int, Array], dict[tuple[int, int], Array]]:
+        """Each row's weighted loss, with its derivatives by predictor and by pair of predictors."""
+        kernel = self.kernel(batch, order)
+        lines = np.empty((sum(kernel.lines[3:]), batch.rows))
+
+        def over(span: slice) -> None:
+            sweep = self.hypothesis.sweep(point, batch.designs, (), self.compiled)
+            for rows, sheet in self.sheets(kernel, sweep, batch, span):
+                lines[:, rows] = sheet.cells[-len(lines) :, : rows.stop - rows.start]
+
+        over_spans(over, batch.rows, self.compiled)
+        free = self.likelihood.free if order else ()
+        return (
+            lines[0],
+            dict(zip(free, lines[1:], strict=False)),
+            dict(zip(kernel.pairs, lines[1 + len(free) :], strict=True)),
+        )
+
+    def kernel(self, batch: Batch, order: int) -> Kernel:
+        return kernel_for(self.likelihood, self._constant(batch), order, self.compiled)
+
+    def sheets(self, kernel: Kernel, sweep: LinearSweep, batch: Batch, span: slice) -> Iterator[tuple[slice, Sheet]]:
+        """Run the kernel over a span, chunk by chunk. Each chunk overwrites the same sheet."""
+        most = MAX_CHUNK_ROWS if self.compiled else _NUMPY_CHUNK_ROWS
+        size = min(max(CHUNK_CELLS // self._cells_per_row(kernel, batch), _LEAST_CHUNK_ROWS), most)
+        sheet, constant = kernel.sheet(min(size, span.stop - span.start)), self._constant(batch)
+        for rows in chunks(span, size):
+            count = rows.stop - rows.start
+            for line, values in zip(sheet.data, batch.data, strict=True):
+                line[:count] = values[rows]
+            if batch.weights is not None:
+                sheet.weights[:count] = batch.weights[rows]
+            for k, line in enumerate(sheet.predictors):
+                if self.held[k] is None:
+                    sweep.forward(k, rows, line[: 1 if constant[k] else count])
+                else:
+                    line[0] = self.held[k]
+            if batch.offset is not None:
+                sheet.predictors[0, :count] += batch.offset[rows]
+            kernel.run(sheet, count)
+            yield rows, sheet
+
+    def _constant(self, batch: Batch) -> tuple[bool, ...]:
+        free = self.hypothesis.constant(batch.designs)
+        return tuple(free.get(k, True) and (k > 0 or batch.offset is None) for k in range(len(self.held)))
+
+    @staticmethod
+    def _cells_per_row(kernel: Kernel, batch: Batch) -> int:
+        return sum(kernel.lines) + sum(design.cells_per_row for design in batch.designs)
+
+
+@dataclass(frozen=True, eq=False)
+class LikelihoodObjective:
+    """What the solvers minimise."""
+
+    loss: RowLoss
+    batches: Batches[Batch]
+    _last: dict[tuple[bytes, int], Evaluation] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def rows(self) -> int:
+        return self.batches.rows
+
+    @property
+    def size(self) -> int:
+        return self.loss.hypothesis.size
+
+    @cached_property
+    def weight(self) -> float:
+        return self.batches.total(lambda batch: batch.weight)
+
+    def sample(self, rows: int) -> LikelihoodObjective:
+        return dataclasses.replace(self, batches=self.batches.sample(rows))
+
+    def evaluate(self, point: Array, order: int) -> Evaluation:
+        # One stage of a fit often starts where the last one looked.
+        key = (point.tobytes(), order)
+        found = self._last.get(key)
+        if found is None:
+            found = Evaluation(*self.batches.total(functools.partial(self.loss.sums, point, order)))
+            self._last.clear()
+            self._last[key] = found
+            report_pass(self.rows, found.value / self.weight)
+        return found
+
+    def reach(self, step: Array) -> float:
+        # The line search keeps the first parameter in hand; the others have plateaus that it would accept.
+        hypothesis, parameters = self.loss.hypothesis, self.loss.likelihood.family.parameters
+        others = [k for k in self._unit_free if parameters[k].option != parameters[0].option]
+        return max(
+            (max(hypothesis.typical_change(step, k), hypothesis.level_change(step, k)) for k in others), default=0
+        )
+
+    def drift(self, step: Array) -> float:
+        typical = max((self.loss.hypothesis.typical_change(step, k) for k in self._unit_free), default=0)
+        return typical * math.sqrt(self.rows)
+
+    @cached_property
+    def _unit_free(self) -> list[int]:
+        return [k for k in self.loss.likelihood.free if self.loss.likelihood.unit_free[k]]

@@ -1,0 +1,141 @@
+"""A recipe met with a table: rows checked, formulas learned, everything encoded."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lossmith.algebra.domains import domain_named
+from lossmith.arrays import Array
+from lossmith.errors import InputError, listed
+from lossmith.families.family import Family
+from lossmith.families.likelihood import Likelihood
+from lossmith.hypotheses.design import Design
+from lossmith.hypotheses.encoder import Encoder, learn_encoder
+from lossmith.hypotheses.formula import Terms, responses_of, terms_of
+from lossmith.hypotheses.learning import columns_used
+from lossmith.model.inputs import Inputs, learn_responses, learn_sources, source_of
+from lossmith.model.recipe import Recipe
+from lossmith.tables.batches import Batches
+from lossmith.tables.table import Table
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Encoded rows. `data` follows the family's `data_symbols`, and the offset is added to the first predictor."""
+
+    data: tuple[Array, ...]
+    weights: Array | None
+    offset: Array | None
+    designs: tuple[Design, ...]
+
+    @property
+    def rows(self) -> int:
+        return len(self.data[0])
+
+    @property
+    def weight(self) -> float:
+        return float(self.rows if self.weights is None else self.weights.sum())
+
+    def take(self, rows: Array) -> Batch:
+        weights, offset = (None if values is None else values[rows] for values in (self.weights, self.offset))
+        data = tuple(values[rows] for values in self.data)
+        return Batch(data, weights, offset, tuple(design.take(rows) for design in self.designs))
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Parameter k is predicted from `encoders[slots[k]]`, or is `held[k]`. `table` has only the rows used."""
+
+    recipe: Recipe
+    likelihood: Likelihood
+    inputs: Inputs
+    held: tuple[float | None, ...]
+    slots: tuple[int | None, ...]
+    encoders: tuple[Encoder, ...]
+    batches: Batches[Batch]
+    table: Table
+    notes: tuple[str, ...]
+
+    @property
+    def family(self) -> Family:
+        return self.likelihood.family
+
+
+def prepare(recipe: Recipe, table: Table) -> Problem:
+    responses = responses_of(recipe.formula)
+    sources = [source_of(value, table) for value in recipe.sources.values() if isinstance(value, str)]
+    named = [name for source in (*responses, *sources) for name in columns_used(source, table)]
+    available = tuple(name for name in table.names if name not in named)
+    formulas = {recipe.formula, "~ 1", *(value for value in recipe.settings.values() if isinstance(value, str))}
+    terms = {formula: terms_of(formula, available) for formula in sorted(formulas)}
+    in_terms = [
+        name for source in itertools.chain(*itertools.chain(*terms.values())) for name in columns_used(source, table)
+    ]
+    table, notes = complete_rows(recipe, table, [*named, *in_terms])
+
+    features, family = learn_responses(responses, table, recipe.family)
+    inputs = Inputs(tuple(source.text for source in responses), features, learn_sources(recipe.sources, table))
+    settings = [recipe.setting(parameter) for parameter in family.parameters]
+    distinct = list(dict.fromkeys(terms[setting] for setting in settings if isinstance(setting, str)))
+    _refuse_misuse(recipe, family, inputs, distinct)
+    encoders = tuple(learn_encoder(each, table) for each in distinct)
+    return Problem(
+        recipe,
+        recipe.likelihood(family),
+        inputs,
+        tuple(None if isinstance(setting, str) else setting for setting in settings),
+        tuple(distinct.index(terms[setting]) if isinstance(setting, str) else None for setting in settings),
+        encoders,
+        Batches([encode(table, family, inputs, encoders)]),
+        table,
+        notes,
+    )
+
+
+def encode(table: Table, family: Family, inputs: Inputs, encoders: tuple[Encoder, ...]) -> Batch:
+    data = (*inputs.response_values(table, family), *inputs.known_values(table, family))
+    designs = tuple(encoder.design(table) for encoder in encoders)
+    return Batch(data, inputs.weights(table), inputs.offset(table), designs)
+
+
+def complete_rows(recipe: Recipe, table: Table, columns: list[str]) -> tuple[Table, tuple[str, ...]]:
+    """The rows that have a value in all these columns and a weight above zero, and a note on the gaps."""
+    if not table.rows:
+        raise InputError("The table has no rows.")
+    unbounded = [recipe.sources[k.name] for k in recipe.family.known if domain_named(k.domain).allows_infinity]
+    gaps = table.missing(dict.fromkeys(columns), may_be_infinite=unbounded)
+    notes: tuple[str, ...] = ()
+    if gaps:
+        missing = functools.reduce(operator.or_, gaps.values())
+        counts = ", ".join(f"{name!r} in {int(mask.sum())}" for name, mask in list(gaps.items())[:8])
+        if missing.all():
+            raise InputError(f"Every row has a missing value ({counts}). Leave out the emptiest columns.")
+        notes = (f"Dropped {int(missing.sum())} of {table.rows} rows for missing values ({counts}).",)
+        table = table.take(~missing)
+    if "weights" in recipe.sources:
+        source = learn_sources({"weights": recipe.sources["weights"]}, table)
+        weights = np.asarray(Inputs((), (), source).weights(table))
+        if not weights.any():
+            raise InputError(f"The weights ({recipe.sources['weights']!r}) are all zero, so no row counts.")
+        table = table if weights.all() else table.take(weights > 0)
+    return table, notes
+
+
+def _refuse_misuse(recipe: Recipe, family: Family, inputs: Inputs, formulas: list[Terms]) -> None:
+    first = family.options[0]
+    if "offset" in recipe.sources and (
+        first in recipe.settings or sum(p.option == first for p in family.parameters) > 1
+    ):
+        raise InputError(
+            f"An offset needs a single fitted predictor for {first}, which this model lacks. Leave it out."
+        )
+    if first in recipe.settings and any(terms_of(recipe.formula, ())):
+        raise InputError(f"{first} is held at a number, so the main formula can have no terms. Write it as 'y ~ 1'.")
+    plain = {source.text for terms in formulas for term in terms for source in term}
+    if repeated := plain.intersection(inputs.labels):
+        raise InputError(f"The response {listed(repeated)} is also a predictor. Remove it from the right of the ~.")

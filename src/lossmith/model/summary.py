@@ -1,0 +1,130 @@
+"""A model as a table of coefficients, and as text for a terminal or a notebook."""
+
+from __future__ import annotations
+
+import html
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import scipy.special
+
+from lossmith.errors import InputError
+from lossmith.families.derivation import implied_loss
+from lossmith.model.fitted import Model
+
+_HEADINGS = ("", "estimate", "std error", "statistic", "p-value", "2.5%", "97.5%")
+
+
+def coefficient_table(model: Model, level: float = 0.95) -> pd.DataFrame:
+    """A row per coefficient, indexed by parameter and name, with its Wald test and interval."""
+    if not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, such as 0.95, and is {level}.")
+    index = [(parameter, name) for parameter, values in model.coefficients.items() for name in values]
+    estimates = np.array([value for values in model.coefficients.values() for value in values.values()])
+    errors, degrees = np.full(len(index), np.nan), math.inf
+    if model.uncertainty is not None:
+        by_parameter = model.std_errors(model.uncertainty.covariance)
+        errors = np.array([by_parameter[parameter][name] for parameter, name in index])
+        degrees = model.uncertainty.residual_degrees
+    with np.errstate(all="ignore"):
+        statistics, margin = estimates / errors, scipy.special.stdtrit(degrees, (1 + level) / 2) * errors
+    columns = {
+        "estimate": estimates,
+        "std_error": errors,
+        "statistic": statistics,
+        "p_value": 2 * scipy.special.stdtr(degrees, -np.abs(statistics)),
+        "lower": estimates - margin,
+        "upper": estimates + margin,
+    }
+    return pd.DataFrame(columns, index=pd.MultiIndex.from_tuples(index, names=["parameter", "name"]))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What is said about a model: labelled lines, a titled table per parameter, more lines."""
+
+    opening: list[tuple[str, str]]
+    tables: list[tuple[str, list[tuple[str, ...]]]]
+    closing: list[tuple[str, str]]
+
+    def __str__(self) -> str:
+        rows = [tuple(map(printable, row)) for _, table in self.tables for row in table]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+        def line(row: tuple[str, ...]) -> str:
+            cells = (cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))
+            return "  ".join(["", printable(row[0]).ljust(widths[0]), *cells]).rstrip()
+
+        tables = ("\n".join([printable(title), *map(line, table)]) for title, table in self.tables)
+        return "\n\n".join([_labelled(self.opening), *tables, _labelled(self.closing)])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        def lines(pairs: list[tuple[str, str]]) -> str:
+            return "<p>" + "<br>".join(f"<b>{html.escape(k)}</b> {html.escape(text)}" for k, text in pairs) + "</p>"
+
+        tables = (
+            f"<p><b>{html.escape(title)}</b></p>"
+            + (f"<table>{row(table[0], 'th')}{''.join(row(r, 'td') for r in table[1:])}</table>" if table else "")
+            for title, table in self.tables
+        )
+        # The class keeps a notebook from typesetting what stands between two dollar signs in a name.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{lines(self.opening)}{"".join(tables)}{lines(self.closing)}</div>'
+
+
+def printable(text: str) -> str:
+    """Text with control characters spelled out, so that a name cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _labelled(pairs: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<11} {printable(text)}" for label, text in pairs)
+
+
+def summarise(model: Model) -> Summary:
+    family, table = model.family, coefficient_table(model)
+    varying = [
+        family.parameters[k].name
+        for k in model.predictors.spans
+        if k == 0 or model.predictors.names(k) != ["Intercept"]
+    ]
+    opening = [
+        (
+            "Assumption",
+            f"{', '.join(model.inputs.labels)} ~ {family.name}({', '.join(family.options)}), independently by row",
+        ),
+        ("Loss", str(implied_loss(family, varying))),
+    ]
+    tables = []
+    for k, parameter in enumerate(family.parameters):
+        if model.held[k] is not None:
+            tables.append((f"{parameter.name}: held at {model.held[k]:g}", []))
+            continue
+        link, names = model.likelihood.links[k], model.predictors.names(k)
+        title = f"{parameter.name} ({link.name} link)"
+        if names == ["Intercept"] and link.name != "identity" and (k or "offset" not in model.inputs.sources):
+            title += f" = {float(link.to_parameter(model.predictors.coefficients(k)[0])):.6g}"
+        rows = [(name, *_cells(*table.loc[parameter.name, name])) for name in names]
+        tables.append((title, [_HEADINGS, *rows]))
+    counted = f"{model.rows:,} rows" + (
+        f" of total weight {model.observations:,.6g}" if "weights" in model.inputs.sources else ""
+    )
+    closing = [
+        ("Fit", f"{counted}, log-likelihood {model.log_likelihood:.3f}, AIC {model.aic:.3f}, BIC {model.bic:.3f}"),
+        ("Errors", model.uncertainty.method if model.uncertainty else "none for this kind of fit"),
+        *(("Note", note) for note in model.notes),
+    ]
+    return Summary(opening, tables, closing)
+
+
+def _cells(estimate: float, error: float, statistic: float, p: float, lower: float, upper: float) -> tuple[str, ...]:
+    if math.isnan(error):
+        return (f"{estimate:.6g}", *["-"] * 5)
+    p_text = "<0.0001" if p < 1e-4 else f"{p:.4f}"
+    return f"{estimate:.6g}", f"{error:.4g}", f"{statistic:.2f}", p_text, f"{lower:.5g}", f"{upper:.5g}"

@@ -1,0 +1,1 @@
+"""Solvers. Each sees an objective and nothing else."""

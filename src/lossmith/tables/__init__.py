@@ -1,0 +1,1 @@
+"""Tables: reading, typed columns and batches of rows."""

@@ -1,0 +1,133 @@
+"""One view of pandas, Polars and Arrow tables, dicts of columns and files."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+
+from lossmith.arrays import Array
+from lossmith.errors import InputError, unknown
+from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column
+
+
+class Table:
+    """Named columns of equal length, each converted when first used. Rows are known by position alone."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        rows: int,
+        load: Callable[[str], Any],
+        describe_row: Callable[[int], str] = lambda row: f"row {row} (counting from 0)",
+    ) -> None:
+        self.names, self.rows, self.describe_row = tuple(names), rows, describe_row
+        self._load = load
+        self._uses = Counter(self.names)
+        self._columns: dict[str, Column] = {}
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._uses
+
+    def column(self, name: str) -> Column:
+        if name not in self._columns:
+            if name not in self:
+                raise unknown("column", name, self.names)
+            if self._uses[name] > 1:
+                raise InputError(f"The table has {self._uses[name]} columns named {name!r}. Rename the others.")
+            column = as_column(name, self._load(name))
+            if len(column) != self.rows:
+                raise InputError(f"{name!r} has {len(column):,} rows where {self.rows:,} were expected.")
+            self._columns[name] = column
+        return self._columns[name]
+
+    def numbers(self, name: str) -> Numbers:
+        """A column that has to be numeric."""
+        column = self.column(name)
+        if isinstance(column, Matrix):
+            raise InputError(f"{name!r} must be one column, not a matrix.")
+        if isinstance(column, Numbers):
+            return column
+        if not column.present:
+            return Numbers(np.full(self.rows, np.nan))
+        words = np.flatnonzero(~looks_numeric(column)[column.codes] & (column.codes >= 0))
+        row = int(words[0]) if len(words) else int(np.argmax(column.codes >= 0))
+        raise InputError(
+            f"Column {name!r} should hold numbers, but has the text {column.levels[column.codes[row]]!r} in "
+            f"{self.describe_row(row)}. Correct that value, or convert the column to numbers."
+        )
+
+    def take(self, rows: Array | slice) -> Table:
+        """Some rows, by position or mask. Messages still name them by their place in this table."""
+        positions = np.arange(self.rows)[rows]
+        return Table(
+            self.names,
+            len(positions),
+            lambda name: self.column(name).take(rows),
+            lambda row: self.describe_row(int(positions[row])),
+        )
+
+    def with_columns(self, added: Mapping[str, Any]) -> Table:
+        names = [*(name for name in self.names if name not in added), *added]
+        return Table(names, self.rows, lambda n: added[n] if n in added else self.column(n), self.describe_row)
+
+    def missing(self, names: Iterable[str], may_be_infinite: Container[str] = ()) -> dict[str, Array]:
+        """A mask for each of these columns that has gaps. An infinite value is an error."""
+        gaps = {}
+        for name in names:
+            if (faults := self.column(name).faults) is None:
+                continue
+            missing, infinite = faults
+            if infinite.any() and name not in may_be_infinite:
+                raise InputError(
+                    f"Column {name!r} has an infinite value in {self.describe_row(int(np.argmax(infinite)))}. "
+                    "Correct it, or leave it empty to have the row left out."
+                )
+            if missing.any():
+                gaps[name] = missing
+        return gaps
+
+
+def looks_numeric(column: Labels) -> Array:
+    """Which levels read as numbers."""
+    return pd.to_numeric(pd.Series(column.levels, dtype=object), errors="coerce").notna().to_numpy()
+
+
+def as_table(source: Any) -> Table:
+    """A table from anything that `lossmith.fit` accepts as one."""
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, str | os.PathLike):
+        from lossmith.tables.files import read_file
+
+        frame = read_file(source)
+        table = as_table(frame)
+        return Table(table.names, table.rows, table.column, lambda row: f"data row {row + 1}")
+    if isinstance(source, pd.DataFrame | Mapping):
+        keys = {str(key): key for key in source}
+        names = [str(key) for key in source]
+        rows = len(source) if isinstance(source, pd.DataFrame) else _rows_of(source)
+        return Table(names, rows, lambda name: source[keys[name]])
+    frame = nw.from_native(source, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        frame = frame.collect()
+    if not isinstance(frame, nw.DataFrame):
+        raise InputError(
+            f"Cannot use a {type(source).__name__} as a table. Give a pandas, Polars or Arrow table, a dict of "
+            "columns or the path of a file; for arrays there is lossmith.fit_arrays."
+        )
+    return Table(frame.columns, len(frame), frame.get_column)
+
+
+def _rows_of(columns: Mapping[Any, Any]) -> int:
+    for name, values in columns.items():
+        return len(as_column(str(name), values))
+    return 0

@@ -1,0 +1,74 @@
+"""Splitting rows over threads, with BLAS held to one thread meanwhile."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from lossmith.errors import InputError
+
+T = TypeVar("T")
+
+# Below this many rows a thread costs more to start than it saves.
+_LEAST_ROWS_PER_THREAD = 5_000
+
+_lock = threading.Lock()
+_holders = 0
+_limit = ExitStack()
+
+
+def thread_count() -> int:
+    """The cores that this process may use, or `LOSSMITH_THREADS`."""
+    wanted = os.environ.get("LOSSMITH_THREADS")
+    if not wanted:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not wanted.isdecimal() or int(wanted) < 1:
+        raise InputError(f"LOSSMITH_THREADS is {wanted!r}. Set it to a whole number from 1, or unset it.")
+    return int(wanted)
+
+
+@functools.cache
+def _controller() -> Any:
+    import scipy.linalg  # noqa: F401  (brings a BLAS of its own, which the controller must see)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """Idle BLAS threads spin and would starve ours. The last holder to leave lifts the limit."""
+    global _holders
+    with _lock:
+        if _holders == 0:
+            _limit.enter_context(_controller().limit(limits=1))
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if _holders == 0:
+                _limit.close()
+
+
+def over_spans(work: Callable[[slice], T], rows: int, threaded: bool = True) -> list[T]:
+    """Run `work` on consecutive spans of rows. Results come in row order, so their sum is repeatable."""
+    count = min(thread_count(), rows // _LEAST_ROWS_PER_THREAD) if threaded else 1
+    if count <= 1:
+        return [work(slice(0, rows))]
+    spans = [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+    with single_threaded_blas(), ThreadPoolExecutor(count - 1) as pool:
+        others = [pool.submit(work, span) for span in spans[1:]]
+        return [work(spans[0]), *(other.result() for other in others)]
+
+
+def chunks(span: slice, size: int) -> Iterator[slice]:
+    """Consecutive pieces of a span, none longer than `size`."""
+    for start in range(span.start, span.stop, size):
+        yield slice(start, min(start + size, span.stop))

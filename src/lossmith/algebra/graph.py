@@ -219,7 +219,7 @@ def _chain(f: Node, inner: list[Node]) -> Node:
             pairs = [(a, b) for a, b in zip(outer, inner, strict=True) if b is not ZERO]
             if any(a is None for a, _ in pairs):
                 raise NotDifferentiable(f.label.name)
-            return total([a * b for a, b in pairs])
+            return total([a * b for a, b in pairs if a is not None])
     return ZERO  # comparisons
 
 

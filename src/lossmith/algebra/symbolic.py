@@ -50,7 +50,7 @@ FUNCTIONS: dict[str, Any] = {
 }
 _PRIMITIVE_OF: dict[Any, Primitive] = {function: PRIMITIVES[name] for name, function in FUNCTIONS.items()}
 
-_OPERATIONS: dict[Any, Callable[..., Node]] = {
+_OPERATIONS: dict[Any, Any] = {
     sympy.Add: lambda *terms: graph.total(terms),
     sympy.Abs: magnitude,
     sympy.Max: lambda *args: functools.reduce(maximum, args),

@@ -90,10 +90,9 @@ def _refuse_bare_power(text: str) -> None:
             in_call.append(after_name or any(in_call[-1:]))
         elif token == ")" and in_call:
             closed_call = in_call.pop()
-        elif token in ("^", "**") and not any(in_call[-1:]) and previous != ".":
-            if after_name or closed_call:
-                raise InputError(
-                    f"In {text.strip()!r} a power of one term would mean the term itself. "
-                    "For a square write I(x**2), or poly(x, 2)."
-                )
+        elif token in ("^", "**") and not any(in_call[-1:]) and previous != "." and (after_name or closed_call):
+            raise InputError(
+                f"In {text.strip()!r} a power of one term would mean the term itself. "
+                "For a square write I(x**2), or poly(x, 2)."
+            )
         previous = token

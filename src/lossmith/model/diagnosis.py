@@ -63,7 +63,8 @@ def failure(setup: Setup, start: Array, solution: Solution) -> ConvergenceError:
         )
     leaves = [parameters[k].name for k in likelihood.free if likelihood.feasible.has(likelihood.predictors[k])]
     remedy = (
-        f"The link lets {' and '.join(leaves)} leave its range, and the best fit may lie on that edge. Use the default link."
+        f"The link lets {' and '.join(leaves)} leave its range, and the best fit may lie on that edge. "
+        "Use the default link."
         if leaves
         else "Try fewer terms, a family with fewer parameters, or a shape parameter held at a number."
     )

@@ -107,7 +107,7 @@ def complete_rows(recipe: Recipe, table: Table, columns: list[str]) -> tuple[Tab
     """The rows that have a value in all these columns and a weight above zero, and a note on the gaps."""
     if not table.rows:
         raise InputError("The table has no rows.")
-    unbounded = [recipe.sources[k.name] for k in recipe.family.known if domain_named(k.domain).allows_infinity]
+    unbounded = [str(recipe.sources[k.name]) for k in recipe.family.known if domain_named(k.domain).allows_infinity]
     gaps = table.missing(dict.fromkeys(columns), may_be_infinite=unbounded)
     notes: tuple[str, ...] = ()
     if gaps:

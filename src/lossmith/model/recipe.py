@@ -17,18 +17,21 @@ from lossmith.families.registry import family_named
 from lossmith.records import record
 
 ROW_OPTIONS = ("weights", "offset")
+METHOD_OPTIONS = ("solver", "penalty", "hypothesis", "seed")
 
 
 @record("recipe")
 class Recipe:
     """`settings` gives parameters a formula or a number, and `sources` gives per-row options a column,
-    an expression or a number. `links` are by option, where they differ from the family's defaults."""
+    an expression or a number. `links` are by option, where they differ from the family's defaults.
+    `methods` has those of `METHOD_OPTIONS` that were given."""
 
     formula: str
     family: Family
     settings: dict[str, str | float]
     sources: dict[str, str | float]
     links: dict[str, str]
+    methods: dict[str, Any]
 
     def setting(self, parameter: Parameter) -> str | float:
         """The formula of a parameter, or the number at which it is held."""
@@ -56,8 +59,12 @@ def make_recipe(formula: str, family: str | Family, options: Mapping[str, Any]) 
     options = {name: value for name, value in options.items() if value is not None}
     row_options = [*ROW_OPTIONS, *(known.name for known in family.known)]
     for name in options:
-        if name not in (*family.options, *row_options, "link"):
-            raise unknown(f"option of the {family.name} family called", name, [*family.options, *row_options, "link"])
+        if name not in (*family.options, *row_options, "link", *METHOD_OPTIONS):
+            raise unknown(
+                f"option of the {family.name} family called",
+                name,
+                [*family.options, *row_options, "link", *METHOD_OPTIONS],
+            )
     for known in family.known:
         if known.name not in options:
             raise InputError(f"The {family.name} family needs the option {known.name}: a column or a number.")
@@ -71,7 +78,8 @@ def make_recipe(formula: str, family: str | Family, options: Mapping[str, Any]) 
             sources[name] = value if isinstance(value, str) else float(value)
         else:
             sources[name], arrays[given_name(name)] = given_name(name), value
-    return Recipe(formula, family, settings, sources, _links(family, options.get("link", {}))), arrays
+    methods = {name: options[name] for name in METHOD_OPTIONS if name in options}
+    return Recipe(formula, family, settings, sources, _links(family, options.get("link", {})), methods), arrays
 
 
 def _setting(parameter: Parameter, value: Any) -> str | float:

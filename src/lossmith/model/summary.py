@@ -75,7 +75,8 @@ class Summary:
             for title, table in self.tables
         )
         # The class keeps a notebook from typesetting what stands between two dollar signs in a name.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{lines(self.opening)}{"".join(tables)}{lines(self.closing)}</div>'
+        body = lines(self.opening) + "".join(tables) + lines(self.closing)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 def printable(text: str) -> str:
@@ -101,7 +102,7 @@ def summarise(model: Model) -> Summary:
         ),
         ("Loss", str(implied_loss(family, varying))),
     ]
-    tables = []
+    tables: list[tuple[str, list[tuple[str, ...]]]] = []
     for k, parameter in enumerate(family.parameters):
         if model.held[k] is not None:
             tables.append((f"{parameter.name}: held at {model.held[k]:g}", []))

@@ -79,7 +79,7 @@ def _search(
         lowered = change <= 1e-4 * length * slope + noise * (attempt == 0)
         if attempt == 0 and not lowered and max(change, -slope) < 1e-2 * unit:
             # Large terms that cancel can blur the value, and still leave the gradient sharp.
-            lowered = abs(trial.gradient @ step) < -0.1 * slope
+            lowered = abs(float(trial.gradient @ step)) < -0.1 * slope
         if lowered and np.isfinite(change):
             trial = trial if attempt == 0 else objective.evaluate(point + length * step, 2)
             if trial.is_finite:

@@ -1,0 +1,3 @@
+from lossmith.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,75 @@
+"""The commands put together, and the way that every one of them ends."""
+
+import signal
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+import lossmith
+from lossmith.cli.fit import fit
+from lossmith.cli.groups import with_groups
+from lossmith.cli.output import complain
+from lossmith.errors import LossmithError, LossmithWarning
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode="markdown",
+)
+for command in (fit,):
+    app.command()(with_groups(command))
+
+
+@app.callback(invoke_without_command=True)
+def _lossmith(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """A loss is a likelihood: say how the data are noisy, and get the loss, its derivation and the fit.
+
+    `lossmith fit rents.csv "rent ~ area + district" --family gamma --sigma "~ area"`
+    """
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"lossmith {lossmith.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 1 for input that cannot be used, 2 for a mistyped command, 130 if interrupted."""
+    try:
+        with _plain_warnings(), _tidy_termination():
+            return app(arguments, prog_name="lossmith", standalone_mode=False) or 0
+    except LossmithError as error:
+        complain("Error", str(error))
+    except MemoryError:
+        complain("Error", "There is not enough memory. Use fewer rows, or fewer terms.")
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        complain("Error", f"{error.format_message()} See '{context.command_path if context else 'lossmith'} --help'.")
+        return 2
+    return 1
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", LossmithWarning)
+        warnings.showwarning = lambda message, *_, **__: complain("Warning", str(message))
+        yield
+
+
+@contextmanager
+def _tidy_termination() -> Iterator[None]:
+    """Treat a request to terminate like Ctrl-C, so that scratch files are removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,56 @@
+"""Writing a file so that it appears whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lossmith.errors import InputError
+
+
+@contextmanager
+def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
+    """A scratch path to write, which takes the place of `target` only if the block ends without an error."""
+    path = Path(target).expanduser()
+    require_writable(path)
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout, cannot be replaced
+            yield path
+            return
+        path = path.resolve()  # so that a link stays a link
+        scratch = path.with_name(f".lossmith-{secrets.token_hex(8)}{path.suffix}")
+        try:
+            scratch.touch()
+            if path.exists():
+                shutil.copymode(path, scratch)
+            yield scratch
+            with scratch.open("ab") as written:
+                os.fsync(written.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot write {os.fspath(target)!r}: {error.strerror or error}.") from None
+
+
+def write_text(target: str | os.PathLike[str], text: str) -> None:
+    """Write `text` as UTF-8, atomically."""
+    with replacing(target) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def require_writable(target: str | os.PathLike[str]) -> None:
+    """Refuse a path that cannot be written, which is worth knowing before a long fit."""
+    path = Path(target).expanduser()
+    if path.is_dir():
+        raise InputError(f"Cannot write {os.fspath(target)!r}: it is a folder. Give the name of a file.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {os.fspath(target)!r}: there is no folder {str(path.parent)!r}.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"Cannot write {os.fspath(target)!r}: permission is denied.")

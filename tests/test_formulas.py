@@ -1,0 +1,147 @@
+"""Formulas give the columns that formulaic gives, and refuse what it would get silently wrong."""
+
+import datetime
+
+import formulaic
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import lossmith as ls
+from lossmith.hypotheses.encoder import learn_encoder
+from lossmith.hypotheses.formula import terms_of
+from lossmith.tables.table import as_table
+
+random = np.random.default_rng(1)
+DATA = pd.DataFrame(
+    {
+        "y": random.normal(size=80),
+        "x": random.uniform(1, 5, 80),
+        "z": random.normal(size=80),
+        "a": random.choice(list("pqr"), 80),
+        "b": random.choice(list("uv"), 80),
+        "k": random.integers(1, 4, 80),
+        "flag": random.random(80) < 0.5,
+        "floor area": random.uniform(1, 2, 80),
+    }
+)
+FACTORS = ["x", "z", "a", "b", "C(k)", "flag", "`floor area`", "log(x)", "I(z**2)", "poly(z, 2)", "bs(x, df=5)"]
+FACTORS += ["scale(z)", "center(x)", "I(z > 0)", "np.log(`floor area`)", "poly(x, 2, raw=True)", "bs(z, degree=2)"]
+
+
+def encoded(right, train, new):
+    encoder = learn_encoder(terms_of(right, tuple(train)), as_table(train))
+    return encoder.names, encoder.design(as_table(new)).dense()
+
+
+@given(st.booleans(), st.lists(st.lists(st.sampled_from(FACTORS), min_size=1, max_size=3), min_size=1, max_size=4))
+def test_columns_and_names_are_formulaics(intercept, terms):
+    right = " + ".join([str(int(intercept)), *map(":".join, terms)])
+    expected = formulaic.model_matrix(right, DATA)
+    names, matrix = encoded(right, DATA, DATA.iloc[::-7])
+    assert names == list(expected.columns)
+    assert_allclose(matrix, expected.to_numpy(float)[::-7], atol=1e-10)
+
+
+@pytest.mark.parametrize("right", ["a * b * x", "a / b", "(a + b + x)^2", "a:b", "0 + a:b", "a:b:C(k)", "x - 1"])
+def test_operators_are_formulaics(right):
+    expected = formulaic.model_matrix(right, DATA)
+    names, matrix = encoded(right, DATA, DATA)
+    assert names == list(expected.columns)
+    assert_allclose(matrix, expected)
+
+
+def test_a_dot_leaves_out_the_response_and_the_columns_of_options():
+    fit = ls.fit("log(x) ~ . - k", DATA, sigma="~ . - a", weights="floor area", offset="y")
+    assert list(fit.coefficients["mu"]) == ["Intercept", "z", "a[T.q]", "a[T.r]", "b[T.v]", "flag"]
+    assert list(fit.coefficients["sigma"]) == ["Intercept", "z", "b[T.v]", "k", "flag"]
+
+
+@pytest.mark.parametrize("name", ["lambda", "beta", "E", "I", "C", "pi", "log", "Sepal.Length", "µg", "größe", "v0"])
+def test_any_word_can_name_a_column(name):
+    fit = ls.fit(f"y ~ {name} + I(`{name}`**2)", DATA.rename(columns={"x": name}))
+    assert fit.log_likelihood == ls.fit("y ~ x + I(x**2)", DATA).log_likelihood
+
+
+def test_the_reference_level_can_be_chosen():
+    declared = DATA.assign(a=pd.Categorical(DATA.a, categories=["r", "unused", "p", "q"]))
+    expected = list(ls.fit("y ~ a", declared).coefficients["mu"].items())
+    assert [name for name, _ in expected] == ["Intercept", "a[T.p]", "a[T.q]"]
+    for term in ["C(a, reference='r')", "C(a, levels=['r', 'p', 'q'])"]:
+        assert list(ls.fit(f"y ~ {term}", DATA).coefficients["mu"].values()) == [value for _, value in expected]
+
+
+def test_a_label_can_be_compared_in_an_expression():
+    assert ls.fit("y ~ I(b == 'v')", DATA).log_likelihood == pytest.approx(ls.fit("y ~ b", DATA).log_likelihood)
+
+
+def test_a_spline_continues_as_a_line_and_says_so():
+    fit = ls.fit("y ~ bs(x, df=5)", DATA)
+    with pytest.warns(ls.LossmithWarning, match="3 value.* outside"):
+        near, middle, far = fit.predict({"x": [6, 7, 8]})
+    assert far - middle == pytest.approx(middle - near)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y ~ x^2", r"I\(x\*\*2\)"),
+        ("y ~ log(x)**2", r"I\(x\*\*2\)"),
+        ("y ~ I(x - x.mean())", r"center\(x\)"),
+        ("y ~ 2*x", "I\\(...\\)"),
+        ("y ~ x +", "Cannot read"),
+        ("y ~ (x", "Cannot read"),
+        ("y ~ x | a", "Cannot read"),
+        ("y ~ floor area", "back-ticks"),
+        ("x + z", "needs a response"),
+        ("y ~ x + y", "also a predictor"),
+        ("y + z ~ x", "one response"),
+        ("y ~ lg(x)", "Did you mean 'log'"),
+        ("y ~ bs(x, dff=4)", "Did you mean 'df'"),
+        ("y ~ poly(k, 3)", "distinct values"),
+        ("y ~ log(a)", "'a' should hold numbers"),
+        ("y ~ I(a == 'pp')", "Did you mean 'p'"),
+        ("a ~ x", "'a' should hold numbers"),
+    ],
+)
+def test_a_mistaken_formula_says_what_to_write(formula, message):
+    with pytest.raises(ls.InputError, match=message):
+        ls.fit(formula, DATA)
+
+
+DAYS = [datetime.date(2020, 1, 1) + datetime.timedelta(days=3 * k) for k in range(80)]
+COLUMNS = {**DATA.to_dict("list"), "day": DAYS}
+COLUMNS["x"][4] = COLUMNS["a"][9] = None
+
+
+def saved(path):
+    (pl.DataFrame.write_csv if path.suffix == ".csv" else pl.DataFrame.write_parquet)(pl.DataFrame(COLUMNS), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: COLUMNS,
+        lambda _: pd.DataFrame(COLUMNS),
+        lambda _: pd.DataFrame(COLUMNS).convert_dtypes().assign(day=pd.to_datetime(DAYS).tz_localize("UTC")),
+        lambda _: pd.DataFrame(COLUMNS).convert_dtypes(dtype_backend="pyarrow"),
+        lambda _: pl.DataFrame(COLUMNS),
+        lambda _: pl.LazyFrame(COLUMNS).with_columns(pl.col("a").cast(pl.Categorical)),
+        lambda _: pa.table(COLUMNS),
+        lambda folder: saved(folder / "rows.csv"),
+        lambda folder: str(saved(folder / "rows.parquet")),
+    ],
+)
+def test_every_kind_of_table_gives_the_same_fit(make, tmp_path):
+    clean = DATA.assign(day=18262.0 + 3 * np.arange(80)).drop([4, 9])
+    expected, table = ls.fit("y ~ x + a + C(k) + flag + day", clean), make(tmp_path)
+    with pytest.warns(ls.LossmithWarning, match="Dropped 2 of 80"):
+        fit = ls.fit("y ~ x + a + C(k) + flag + day", table)
+    assert fit.coefficients["mu"] == pytest.approx(expected.coefficients["mu"], rel=1e-9)
+    assert_allclose(fit.predict(table), np.insert(expected.predict(), [4, 8], np.nan), atol=1e-9)

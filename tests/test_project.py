@@ -1,0 +1,60 @@
+"""The docs' examples run, imports go one way, and the outside answers hold."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+LAYERS = (
+    "errors arrays records threads extras atomic algebra families kernels tables hypotheses solvers model assess api"
+)
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+def test_a_package_imports_only_from_those_before_it():
+    rank = {name: place for place, name in enumerate(LAYERS.split())}
+    package, upward = ROOT / "src" / "lossmith", []
+    for path in package.rglob("*.py"):
+        layer = path.relative_to(package).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("lossmith."):
+                used = node.module.split(".")[1]
+                blind = layer == "solvers" and rank["algebra"] <= rank.get(used, 99) < rank["solvers"]
+                if blind or rank.get(used, len(rank)) > rank.get(layer, len(rank)):
+                    upward.append(f"{path.relative_to(package)} imports {node.module}")
+    assert upward == []
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::lossmith.errors.LossmithWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+    matplotlib.use("Agg")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    scope = {"__name__": "__main__"}
+    for number, block in enumerate(blocks, 1):
+        exec(compile(block, f"{page.name}, example {number}", "exec"), scope)
+    assert blocks
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("suite", ["cases reference", "cases hard_inputs", "nist reference", "smooth reference"])
+def test_outside_answers(suite, shared):
+    done = subprocess.run([sys.executable, shared / "check.py", *suite.split()], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

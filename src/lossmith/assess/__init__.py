@@ -1,0 +1,1 @@
+"""Splits, scores, comparison, plots and reports."""

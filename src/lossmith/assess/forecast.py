@@ -1,0 +1,143 @@
+"""A model's predictions set beside what was observed. Every score and every check starts here."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lossmith.algebra.emit import evaluate
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.families.family import Family
+from lossmith.model.distribution import Distribution
+from lossmith.model.fitted import Model
+from lossmith.tables.table import Table
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """`table` has only complete rows of positive weight, and `data` follows the family's `data_symbols`."""
+
+    model: Model
+    table: Table
+    data: tuple[Array, ...]
+    weights: Array
+    distribution: Distribution
+    notes: tuple[str, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return self.table.rows
+
+    @property
+    def y(self) -> Array:
+        """The first response: numbers, or the indices of classes."""
+        return self.data[0]
+
+    @property
+    def has_classes(self) -> bool:
+        return self.model.family.support in ("binary", "classes")
+
+    @property
+    def responses(self) -> int:
+        return len(self.model.inputs.labels)
+
+    def mean_of(self, values: Array) -> float:
+        with np.errstate(invalid="ignore"):
+            return float(self.weights @ values / self.weights.sum())
+
+    @cached_property
+    def losses(self) -> Array:
+        """Each row's negative log-likelihood, as the fit counts it: infinite where the model rules the row out."""
+        likelihood = self.model.likelihood
+        values = dict(zip(likelihood.predictors, self.distribution.predictors, strict=True))
+        values |= dict(zip(likelihood.family.data_symbols, self.data, strict=True))
+        losses = evaluate(likelihood.loss, values)
+        possible = ~np.isnan(losses)
+        if likelihood.feasible.free_symbols:
+            possible &= evaluate(likelihood.feasible, values) == 1
+        return np.where(possible, losses, math.inf)
+
+    @cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        """Equal for an exact observation. A censored row says only that lower < Y <= upper."""
+        return _bounds(self.model.family, self.data)
+
+    @cached_property
+    def censored(self) -> Array:
+        return np.not_equal(*self.bounds)
+
+    @cached_property
+    def ranks(self) -> tuple[Array, Array]:
+        """The predicted probability below each observation, and up to and including it.
+
+        They are equal under a density. Under a right model, a uniform draw between them is uniform on (0, 1).
+        """
+        (lower, upper), cdf = self.bounds, self.distribution.cdf
+        high = cdf(upper)
+        mass = is_mass(self.model.family, self.data)
+        if not mass.any():
+            return high, high
+        low = cdf(lower) if self.censored.any() else high
+        with np.errstate(all="ignore"):
+            low = np.where(mass & ~self.censored, high - np.exp(self.distribution.log_prob(self.y)), low)
+        return np.clip(low, 0, high), high
+
+    def share_below(self, probability: float | Array) -> Array:
+        """Per row, how much of the span between its `ranks` lies below `probability`."""
+        low, high = self.ranks
+        with np.errstate(all="ignore"):
+            return np.where(high > low, np.clip((probability - low) / (high - low), 0, 1), high <= probability)
+
+    def share_within(self, level: float) -> Array:
+        """Per row, how much of it lies in the central interval. Under a right model the mean is `level`."""
+        return self.share_below((1 + level) / 2) - self.share_below((1 - level) / 2)
+
+    def covered(self, level: float) -> Array:
+        """Whether each row lies in its central interval, ends included. A censored row counts in proportion."""
+        low, high = self.ranks
+        inside = (high >= (1 - level) / 2) & (low < (1 + level) / 2)
+        return np.where(self.censored, self.share_within(level), inside) if self.censored.any() else inside * 1.0
+
+    def take(self, rows: Array) -> Forecast:
+        table = self.table.take(rows)
+        data = tuple(values[rows] for values in self.data)
+        return Forecast(self.model, table, data, self.weights[rows], self.distribution.take(rows), self.notes)
+
+
+def _bounds(family: Family, data: tuple[Array, ...]) -> tuple[Array, Array]:
+    return family.bounds(data) if hasattr(family, "bounds") else (data[0], data[0])
+
+
+def is_mass(family: Family, data: tuple[Array, ...]) -> Array:
+    """The rows whose likelihood is a probability. The others' is a density, which has the response's units."""
+    lower, upper = _bounds(family, data)
+    return (lower != upper) | family.domain.discrete | np.isin(data[0], getattr(family, "atoms", ()))
+
+
+def forecast(model: Model, table: Table) -> Forecast:
+    """The model's predictions for the rows of `table` that can be scored. The note counts the others."""
+    inputs, family, total = model.inputs, model.family, table.rows
+    if not total:
+        raise InputError("The table has no rows to score.")
+    observed = [name for response in inputs.responses for name in response.columns]
+    complete = model.complete_rows(table, also=[*observed, *inputs.columns(inputs.sources)])
+    notes: tuple[str, ...] = ()
+    if complete is not None:
+        if not complete.any():
+            raise InputError("Every row has a missing value in the response or a predictor, so none can be scored.")
+        table = table.take(complete)
+        notes = (f"Left {total - table.rows:,} of {total:,} rows out of the scores, for missing values.",)
+    weights = inputs.weights(table)
+    if weights is None:
+        weights = np.ones(table.rows)
+    elif not weights.any():
+        raise InputError("The weights of these rows are all zero, so none can be scored.")
+    elif not weights.all():
+        table, weights = table.take(weights > 0), weights[weights > 0]
+    # Copies, since scores are worked out on demand and the caller's table may have changed by then.
+    data = tuple(map(np.array, (*inputs.response_values(table, family), *inputs.known_values(table, family))))
+    return Forecast(model, table, data, np.array(weights), model.distribution(table), notes)

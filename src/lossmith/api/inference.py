@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lossmith.api.base import FitBase
+from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
+from lossmith.model.bands import confidence_band
 from lossmith.model.fitted import ByParameter
+from lossmith.model.prediction import prediction_interval
 
 
 class InferenceMethods(FitBase):
@@ -20,3 +25,13 @@ class InferenceMethods(FitBase):
             covariance, span = covariance.copy(), self.model.predictors.spans[0]
             covariance[span, span] *= uncertainty.residual_degrees / self.model.observations
         return self.model.std_errors(covariance)
+
+    def interval(self, new: Any = None, level: float = 0.9, **arrays: Any) -> tuple[Array, Array]:
+        """(lower, upper) for a new observation at each row, with the uncertainty of the coefficients included."""
+        return prediction_interval(self.model, self._table(new, arrays), level)
+
+    def confidence_band(
+        self, new: Any = None, of: str | float = "mean", level: float = 0.95, **arrays: Any
+    ) -> tuple[Array, Array]:
+        """(lower, upper) for the true "mean", parameter or quantile (given by its probability) at each row."""
+        return confidence_band(self.model, self._table(new, arrays), of, level)

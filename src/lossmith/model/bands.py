@@ -94,7 +94,8 @@ def _band(quantity: Quantity, reach: float, estimate: Estimate) -> tuple[Array, 
 def _along(estimate: Estimate, quantity: Quantity, moves: dict[int, Array], reach: float) -> tuple[Array, Array]:
     """The quantity `reach` times `moves` to either side of the fit, in order."""
     one, other = (
-        quantity(moved(estimate.distribution, {k: sign * reach * move for k, move in moves.items()})) for sign in (-1, 1)
+        quantity(moved(estimate.distribution, {k: sign * reach * move for k, move in moves.items()}))
+        for sign in (-1, 1)
     )
     return np.minimum(one, other), np.maximum(one, other)
 

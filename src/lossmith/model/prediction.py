@@ -44,7 +44,11 @@ def prediction_interval(model: Model, table: Table, level: float = 0.9) -> tuple
             return distribution.quantile((1 - level) / 2), distribution.quantile((1 + level) / 2)
         return _whole_limits(lambda _: _Blurred(distribution), score)
     degrees = model.uncertainty.residual_degrees
-    if degrees < math.inf and family.log_density == gaussian.log_density and model.likelihood.link_names[0] == "identity":
+    if (
+        degrees < math.inf
+        and family.log_density == gaussian.log_density
+        and model.likelihood.link_names[0] == "identity"
+    ):
         limits = functools.partial(_least_squares_limits, model.observations, degrees, level)
     else:
         limits = functools.partial(_limits, _shrinkage(model), score)
@@ -79,16 +83,15 @@ def _blurred(estimate: Estimate, shrinkage: float, score: float) -> _Blurred:
     if fitted.family.domain.discrete:  # the lower limit is settled by the mass below it
         y = np.maximum(y - (score < 0), 0)
     slopes = {k: np.nan_to_num(each) for k, each in estimate.slopes(lambda d: _score(d.cdf(y))).items()}
-    variance, nodes = estimate.error_of(slopes)[0] ** 2, np.ones(fitted.rows, dtype=int)
+    variance, nodes = 1 + estimate.error_of(slopes)[0] ** 2, np.ones(fitted.rows, dtype=int)
     error = estimate.errors.get(0, np.zeros(fitted.rows))
     if 0 in slopes:
         own = np.abs(slopes[0]) * error
         # A rare count hardly responds to its predictor where it is fitted, and does further out.
         shift = np.maximum(own, error * fitted.likelihood.unit_free[0])
         nodes = np.array(list(_NODES_FROM.values()))[np.digitize(shift, list(_NODES_FROM)[1:])]
-        variance = np.where(nodes > 1, np.maximum(variance - own**2, 0), variance)
-    stretch = np.sqrt((1 + np.where(nodes > 1, variance, 0)) / shrinkage + np.where(nodes > 1, 0, variance))
-    return _Blurred(fitted, stretch, error, nodes)
+        variance /= np.where(nodes > 1, 1 + own**2, 1)
+    return _Blurred(fitted, np.sqrt(variance / shrinkage), error, nodes)
 
 
 def _score(probability: Array) -> Array:

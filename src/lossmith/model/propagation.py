@@ -54,7 +54,8 @@ def covariances(jacobians: Jacobians, covariance: Array, slopes: Mapping[int, Ar
             taken = {k: design.take(np.arange(part.start, part.stop)) for k, design in designs.items()}
             for k, design in taken.items():
                 pulled = sum(
-                    np.broadcast_to(slopes[j], rows)[part, None] * (other @ covariance[jacobians[j][0], jacobians[k][0]])
+                    np.broadcast_to(slopes[j], rows)[part, None]
+                    * (other @ covariance[jacobians[j][0], jacobians[k][0]])
                     for j, other in taken.items()
                 )
                 found[k][part] = np.einsum("ij,ij->i", design.dense(), pulled)

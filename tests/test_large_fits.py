@@ -106,7 +106,7 @@ def test_further_parameters_take_matrices_of_their_own(rng):
     fit, expected = ls.fit_arrays(X, y, sigma=Z, offset=offset), ls.fit("y ~ a + b", table, sigma="~ z", offset="o")
     assert fit.log_likelihood == pytest.approx(expected.log_likelihood)
     assert_allclose(fit.distribution(X, sigma=Z, offset=offset).std(), expected.distribution(table).std())
-    assert_allclose(fit.predict(X, sigma=Z, offset=offset), expected.predict(table))
+    assert_allclose(fit.predict(X, offset=offset), expected.predict(table))
     with pytest.raises(ls.InputError, match="offset="):
         fit.predict(X, sigma=Z)
     assert ls.fit_arrays(X, y, sigma=X).distribution(X[:3]).std().shape == (3,)

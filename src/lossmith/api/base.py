@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lossmith.errors import unknown
+from lossmith.errors import InputError, listed
 from lossmith.model.fitted import Model
 from lossmith.model.recipe import given_name
 from lossmith.tables.columns import as_matrix
@@ -19,20 +19,17 @@ class FitBase:
     def _table(self, new: Any, given: Mapping[str, Any]) -> Table:
         """New rows as a table. `given` has arrays for the options that were arrays when the model was fitted."""
         model = self.model
-        matrices = [o for o in model.family.options if given_name(o) in model.predictors.columns]
-        vectors = [o for o, source in model.recipe.sources.items() if source == given_name(o)]
-        responses = ["y"] if model.inputs.labels == (given_name("y"),) else []
-        for option in given:
-            if option not in (*matrices, *vectors, *responses):
-                raise unknown("array to give called", option, [*matrices[1:], *vectors, *responses] or ["(none)"])
-        added = {given_name(o): as_matrix(o, value) if o in matrices else value for o, value in given.items()}
-        if not matrices:
-            table = as_table(self._training_table() if new is None else new)
-        elif new is None:
-            table = self._training_table()
+        matrices = [option for option in model.family.options if given_name(option) in model.predictors.columns]
+        vectors = [option for option, source in model.recipe.sources.items() if source == given_name(option)]
+        arrays = [*matrices, *vectors, *(["y"] if model.inputs.labels == (given_name("y"),) else [])]
+        if unexpected := [option for option in given if option not in arrays]:
+            expected = f"It takes arrays for {listed(arrays)}" if arrays else "It reads all it needs from the table"
+            raise InputError(f"This fit has no use for {listed(unexpected)}. {expected}.")
+        if new is None:
+            table = model.require_training("Leaving out the new rows").setup.problem.table
+        elif given_name("X") in model.predictors.columns and not isinstance(new, Table):
+            table = as_table({given_name("X"): as_matrix("X", new)})
         else:
-            table = as_table({given_name(matrices[0]): as_matrix("X", new)})
+            table = as_table(new)
+        added = {given_name(o): as_matrix(o, value) if o in matrices else value for o, value in given.items()}
         return table.with_columns(added) if added else table
-
-    def _training_table(self) -> Table:
-        return self.model.require_training("Leaving out the new rows").setup.problem.table

@@ -42,15 +42,14 @@ def fit_arrays(X: Any, y: Any, family: str | Family = "gaussian", *, intercept: 
     a matrix of its own (`sigma=Z`) or a number. `weights` and `offset` are arrays. The rest is as for `fit`.
     """
     family = family_named(family)
-    first, *others = family.options
-    columns: dict[str, Any] = {given_name(first): as_matrix("X", X), given_name("y"): y}
-    for option in others:
+    columns: dict[str, Any] = {given_name("X"): as_matrix("X", X), given_name("y"): y}
+    for option in family.options[1:]:
         value = options.get(option)
         if value is not None and not isinstance(value, str | numbers.Real):
             if value is not X:
                 columns[given_name(option)] = as_matrix(option, value)
-            options[option] = f"~ `{given_name(first if value is X else option)}`"
-    return fit(f"`{given_name('y')}` ~ {int(intercept)} + `{given_name(first)}`", columns, family, **options)
+            options[option] = f"~ `{given_name('X' if value is X else option)}`"
+    return fit(f"`{given_name('y')}` ~ {int(intercept)} + `{given_name('X')}`", columns, family, **options)
 
 
 def announced(model: Model) -> Fit:

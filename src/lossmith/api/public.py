@@ -2,6 +2,7 @@
 
 from lossmith.api.fitting import fit, fit_arrays
 from lossmith.api.result import Fit
+from lossmith.assess.splits import split
 from lossmith.errors import ConvergenceError, InputError, LossmithError, LossmithWarning, SeparationError
 from lossmith.families.family import Family
 from lossmith.model.distribution import Distribution
@@ -17,4 +18,5 @@ __all__ = [
     "SeparationError",
     "fit",
     "fit_arrays",
+    "split",
 ]

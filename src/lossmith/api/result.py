@@ -65,7 +65,7 @@ class Fit(InferenceMethods):
 
     def predict(self, new: Any = None, **arrays: Any) -> Array:
         """E[y] for each row, or a probability per class. A row with a missing value gives NaN in its place."""
-        return self.distribution(new, **arrays).mean()
+        return self.model.mean(self._table(new, arrays))
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
         """Estimates, standard errors, Wald tests and intervals, a row per coefficient."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse
 
 from lossmith.algebra.domains import domain_named
 from lossmith.arrays import Array
@@ -19,9 +20,10 @@ from lossmith.families.likelihood import Likelihood
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.distribution import Distribution
 from lossmith.model.inputs import Inputs
-from lossmith.model.recipe import Recipe
+from lossmith.model.recipe import Recipe, given_name
 from lossmith.model.setup import Setup
 from lossmith.records import record, transient
+from lossmith.tables.columns import Matrix
 from lossmith.tables.table import Table
 
 ByParameter = dict[str, dict[str, float]]
@@ -143,6 +145,20 @@ class Model:
         return Distribution(
             self.predictive, tuple(values[:count]), tuple(values[count:]), table.rows, self.inputs.classes
         )
+
+    def mean(self, table: Table) -> Array:
+        """E[y] by row. After `fit_arrays`, the matrix of a parameter that plays no part in it may be left out."""
+        form, blanks = self.family.predictive.form("mean"), {}
+        for k, parameter in enumerate(self.family.parameters):
+            name = given_name(parameter.option or "")
+            if (
+                name in self.predictors.columns
+                and name not in table
+                and form is not None
+                and not form.has(parameter.symbol)
+            ):
+                blanks[name] = Matrix(scipy.sparse.csr_array((table.rows, np.size(self.predictors.values[k]) - 1)))
+        return self.distribution(table.with_columns(blanks) if blanks else table).mean()
 
 
 def spread(values: Array, complete: Array) -> Array:

@@ -77,6 +77,17 @@ class Design:
     def take(self, rows: Array) -> Design:
         return Design(tuple(_take(block, rows) for block in self.blocks), self.columns, len(rows))
 
+    def select(self, places: Array | slice) -> Design:
+        """Some of the model's columns, without the blocks that none of them is in."""
+        columns = self.columns[places].copy()
+        owners = np.searchsorted([span.stop for span in self.spans], columns, side="right")
+        blocks, width = [], 0
+        for index in np.unique(owners):
+            columns[owners == index] += width - self.spans[index].start
+            blocks.append(self.blocks[index])
+            width += blocks[-1].shape[1]
+        return Design(tuple(blocks), columns, self.rows)
+
     def dense(self) -> Array:
         """The whole matrix, for small designs."""
         stored = np.empty((self.width, self.rows)).T

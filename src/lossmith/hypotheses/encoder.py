@@ -17,6 +17,7 @@ from lossmith.hypotheses.design import Design, Ones
 from lossmith.hypotheses.features import Block, Factor, Feature, Scalar, Vector
 from lossmith.hypotheses.formula import Terms
 from lossmith.hypotheses.learning import learn
+from lossmith.hypotheses.smooths import Groups, Penalised
 from lossmith.records import record
 from lossmith.tables.table import Table
 
@@ -62,10 +63,14 @@ class Product:
     def factors(self) -> list[Part]:
         return [part for part in self.parts if isinstance(part.feature, Factor)]
 
+    @property
+    def is_penalised(self) -> bool:
+        return any(isinstance(part.feature, Penalised) for part in self.parts)
+
 
 @record("encoder")
 class Encoder:
-    """All that is needed to give new rows the columns that the training rows had."""
+    """All that is needed to give new rows the columns that the training rows had. Penalised terms are last."""
 
     products: tuple[Product, ...]
 
@@ -94,6 +99,17 @@ class Encoder:
         parts = (part for product in self.products for part in product.parts)
         return tuple(dict.fromkeys(name for part in parts for name in part.feature.columns))
 
+    @cached_property
+    def penalised(self) -> list[tuple[Part, slice]]:
+        """The smooths and group effects, each with its columns."""
+        ends = itertools.pairwise(itertools.accumulate((product.size for product in self.products), initial=0))
+        return [(p.parts[0], slice(*pair)) for p, pair in zip(self.products, ends, strict=True) if p.is_penalised]
+
+    @property
+    def plain(self) -> Encoder:
+        """This encoder without them."""
+        return Encoder(tuple(product for product in self.products if not product.is_penalised))
+
     def design(self, table: Table) -> Design:
         assembly = _Assembly(table)
         return assembly.design([assembly.add(product) for product in self.products])
@@ -103,12 +119,17 @@ def _is_block(product: Product) -> bool:
     return len(product.parts) == 1 and isinstance(product.parts[0].feature, Block)
 
 
-def learn_encoder(terms: Terms, table: Table) -> Encoder:
+def learn_encoder(terms: Terms, table: Table, limit: int = MAX_COEFFICIENTS) -> Encoder:
     """Learn every feature, and code the factors so that no term repeats what an earlier one spans."""
     features = {source: learn(source, table) for source in dict.fromkeys(itertools.chain(*terms))}
     spanned: set[frozenset[Any]] = set()
     products = []
     for term in terms:
+        if len(term) > 1 and any(isinstance(features[source], Penalised) for source in term):
+            raise InputError(
+                f"{':'.join(source.text for source in term)} crosses a smooth or a group effect with another term. "
+                "Write s(x, by=g) for a curve per level, te(x, z) for a surface, or re(g, by=x) for random slopes."
+            )
         factors = [source for source in term if isinstance(features[source], Factor)]
         if len(factors) > math.log2(MAX_COEFFICIENTS):
             raise InputError(f"A term crosses {len(factors)} factors, which gives too many columns. Cross fewer.")
@@ -119,13 +140,14 @@ def learn_encoder(terms: Terms, table: Table) -> Encoder:
         for coding in _merged(fresh):
             used = (source for source in term if source in numeric or source in coding)
             products.append(Product(tuple(Part(s.text, features[s], coding.get(s, False)) for s in used)))
-    if (size := sum(product.size for product in products)) > MAX_COEFFICIENTS:
-        largest = max(products, key=lambda product: product.size)
+    counted = [p for p in products if not any(isinstance(part.feature, Groups) for part in p.parts)]
+    if (size := sum(product.size for product in counted)) > limit:
+        largest = max(counted, key=lambda product: product.size)
         raise InputError(
             f"The formula has {size:,} coefficients, {largest.size:,} of them from {largest.term!r}; the limit is "
-            f"{MAX_COEFFICIENTS:,}. If that is an identifier, leave it out; otherwise merge its rare levels."
+            f"{limit:,}. If that is an identifier, leave it out or put it in re(); otherwise merge its rare levels."
         )
-    return Encoder(tuple(products))
+    return Encoder(tuple(sorted(products, key=lambda product: product.is_penalised)))
 
 
 def _merged(subsets: list[frozenset[Any]]) -> list[dict[Any, bool]]:
@@ -159,8 +181,8 @@ class _Assembly:
 
     def add(self, product: Product) -> tuple[Any, Array]:
         """Which block gets the product, and its columns there."""
-        if not product.parts or _is_block(product):
-            whole = cast(Block, product.parts[0].feature).matrix(self.table) if product.parts else None
+        if not product.parts or _is_block(product) or product.is_penalised:
+            whole = cast(Vector, product.parts[0].feature).matrix(self.table) if product.parts else None
             self.blocks[product] = Ones(self.table.rows) if whole is None else whole
             return product, np.arange(product.size)
         if not product.factors:

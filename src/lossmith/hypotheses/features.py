@@ -160,12 +160,13 @@ class Factor(Feature):
     def _index(self) -> dict[Level, int]:
         return {level: code for code, level in enumerate(self.levels)}
 
-    def codes(self, table: Table) -> Array:
+    def codes(self, table: Table, allow_unseen: bool = False) -> Array:
+        """Each row's level. An unseen one is an error or, where allowed, -1."""
         column = labels_of(table, self.source)
         if column.levels == self.levels:
             return column.codes
         codes = np.array([self._index.get(level, -1) for level in column.levels], dtype=np.intp)[column.codes]
-        if (codes < 0).any():
+        if (codes < 0).any() and not (allow_unseen and _same_kind(column.present, self.levels)):
             row = int(np.argmax(codes < 0))
             raise InputError(
                 f"Column {listed(self.columns)} has the value {column.levels[column.codes[row]]!r} in "
@@ -173,6 +174,11 @@ class Factor(Feature):
                 "Correct the value or its type, or fit again with rows that include it."
             )
         return codes
+
+
+def _same_kind(levels: tuple[Level, ...], others: tuple[Level, ...]) -> bool:
+    """Numbers that have become text are not new levels."""
+    return {isinstance(level, str) for level in levels} <= {isinstance(level, str) for level in others}
 
 
 def labels_of(table: Table, source: str | Scalar) -> Labels:

@@ -24,6 +24,7 @@ from lossmith.hypotheses.features import (
     labels_of,
 )
 from lossmith.hypotheses.formula import Source
+from lossmith.hypotheses.smooths import re, s, te
 from lossmith.tables.columns import Labels, Level, Matrix
 from lossmith.tables.table import Table, looks_numeric
 
@@ -122,10 +123,7 @@ def _transform(call: ast.Call, table: Table) -> Feature:
     try:
         bound = signature.bind(table, *call.args, **{str(k.arg): k.value for k in call.keywords})
         for option, node in list(bound.arguments.items())[1:]:
-            wanted = signature.parameters[option].annotation
-            bound.arguments[option] = (
-                scalar(node, table) if "Scalar" in wanted else node if "ast." in wanted else ast.literal_eval(node)
-            )
+            bound.arguments[option] = _argument(node, signature.parameters[option].annotation, table)
         return function(*bound.args, **bound.kwargs)
     except InputError:
         raise
@@ -133,6 +131,14 @@ def _transform(call: ast.Call, table: Table) -> Feature:
         raise InputError(
             f"Cannot read {ast.unparse(call)}. {name} takes {listed(options)}, with options written as plain values."
         ) from None
+
+
+def _argument(node: ast.expr, wanted: str, table: Table) -> Any:
+    if "Feature" in wanted:
+        return _learn(node, table)
+    if "Scalar" in wanted:
+        return scalar(node, table)
+    return node if "ast." in wanted else ast.literal_eval(node)
 
 
 def factor(table: Table, x: ast.expr, levels: Sequence[Level] | None = None, reference: Level | None = None) -> Factor:
@@ -161,5 +167,8 @@ TRANSFORMS: dict[str, Callable[..., Any]] = {
     "center": center,
     "factor": factor,
     "poly": poly,
+    "re": re,
+    "s": s,
     "scale": scale,
+    "te": te,
 }

@@ -29,6 +29,9 @@ class LinearPredictors:
     slots: tuple[int | None, ...]
     values: tuple[Array | None, ...]
 
+    # Whether the coefficients are at the mode of a posterior, and so not at the maximum of the likelihood.
+    is_penalised = False
+
     @cached_property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for encoder in self.encoders for name in encoder.columns))

@@ -65,6 +65,10 @@ class Problem:
     def family(self) -> Family:
         return self.likelihood.family
 
+    @property
+    def has_smooths(self) -> bool:
+        return any(encoder.penalised for encoder in self.encoders)
+
 
 def prepare(recipe: Recipe, table: Table) -> Problem:
     responses = responses_of(recipe.formula)

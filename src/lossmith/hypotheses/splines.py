@@ -1,0 +1,114 @@
+"""Cubic B-splines in one variable, four to a row, and the shapes in which their roughness is a sum of squares."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import scipy.linalg
+
+from lossmith.arrays import Array
+from lossmith.errors import listed, warn
+from lossmith.hypotheses.features import Scalar
+from lossmith.records import record
+from lossmith.tables.table import Table
+from lossmith.threads import chunks, over_spans
+
+ORDER = 4
+_CHUNK_ROWS = 8_192
+
+
+@record("margin")
+class Margin:
+    """Splines in `inner` that join at `knots`. Beyond the end knots they go on as lines or, if `cyclic`, repeat."""
+
+    inner: Scalar
+    knots: tuple[float, ...]
+    cyclic: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.knots) - 1 if self.cyclic else len(self.knots) + 2
+
+    def values(self, table: Table) -> Array:
+        x, low, high = self.inner.values(table), self.knots[0], self.knots[-1]
+        if not self.cyclic and (outside := np.count_nonzero((x < low) | (x > high))):
+            warn(
+                f"{outside:,} value(s) of {listed(self.inner.columns)} lie outside the range that its smooth was "
+                f"fitted to, {low:g} to {high:g}. The curve is extended as a straight line."
+            )
+        return x
+
+    def bands(self, x: Array) -> tuple[Array, Array]:
+        """For each value, the four splines that are not zero there, and their heights."""
+        knots = np.array(self.knots)
+        places, heights = np.empty((len(x), ORDER), np.int32), np.empty((len(x), ORDER))
+        x = knots[0] + (x - knots[0]) % (knots[-1] - knots[0]) if self.cyclic else x
+        starts, widths, splines, powers = self._pieces
+
+        def fill(span: slice) -> None:
+            for rows in chunks(span, _CHUNK_ROWS):
+                piece = np.searchsorted(knots, x[rows], side="right")
+                t = (x[rows] - starts.take(piece)) / widths.take(piece)
+                polynomials = powers.take(piece, axis=2)
+                total = polynomials[-1]
+                for lower in polynomials[-2::-1]:
+                    total *= t
+                    total += lower
+                heights[rows], places[rows] = total.T, splines.take(piece, axis=0)
+
+        over_spans(fill, len(x))
+        return places, heights
+
+    @cached_property
+    def _pieces(self) -> tuple[Array, Array, Array, Array]:
+        """Start, width, splines and polynomials (by power, spline and piece) of each interval and of both tails."""
+        knots, inner = np.array(self.knots), self._polynomials
+        widths, first = np.diff(knots), np.arange(len(inner))
+        below, above = np.zeros((2, 1, ORDER, ORDER))
+        below[0, :, :2] = inner[0, :, :2]
+        above[0, :, 0], above[0, :, 1] = inner[-1].sum(axis=1), inner[-1] @ np.arange(ORDER)
+        splines = (np.r_[0, first, first[-1]][:, None] + np.arange(ORDER)) % self.size
+        powers = np.ascontiguousarray(np.concatenate([below, inner, above]).T)
+        return np.r_[knots[0], knots], np.r_[widths[0], widths, widths[-1]], splines.astype(np.int32), powers
+
+    @cached_property
+    def _padded(self) -> Array:
+        """The knots on a scale from 0 to 1, with three more at each end."""
+        knots = (np.array(self.knots) - self.knots[0]) / (self.knots[-1] - self.knots[0])
+        return np.r_[knots[-4:-1] - 1, knots, knots[1:4] + 1] if self.cyclic else np.r_[0, 0, 0, knots, 1, 1, 1]
+
+    @cached_property
+    def _polynomials(self) -> Array:
+        """By interval, spline and power of the position within the interval: the Cox-de Boor recursion."""
+        knots, left = self._padded, np.arange(3, len(self.knots) + 2)
+        start, width = knots[left, None], (knots[left + 1] - knots[left])[:, None]
+        splines = np.zeros((len(left), ORDER, ORDER))
+        splines[:, 0, 0] = 1
+        for degree in range(1, ORDER):
+            lower, splines = splines, np.zeros_like(splines)
+            for j in range(degree):
+                low, high = knots[left + j + 1 - degree, None], knots[left + j + 1, None]
+                rising = ((start - low) * lower[:, j] + width * np.roll(lower[:, j], 1, axis=1)) / (high - low)
+                splines[:, j + 1] += rising
+                splines[:, j] += lower[:, j] - rising
+        return splines
+
+    @cached_property
+    def shapes(self) -> tuple[Array, Array]:
+        """Columns of spline coefficients, and the integral of each one's squared second derivative.
+
+        The roughness of a mixture of them has no cross terms. The constant is first, and then any straight line.
+        """
+        widths, knots = np.diff(self._padded[3:-3]), self._padded
+        # Two Gauss points integrate the square of a line exactly.
+        points = 0.5 + np.array([-1, 1]) / np.sqrt(12)
+        bends = 2 * self._polynomials[:, None, :, 2] + 6 * self._polynomials[:, None, :, 3] * points[:, None]
+        root = np.zeros((len(widths), 2, self.size))
+        np.put_along_axis(root, self._pieces[2][1:-1, None], bends / np.sqrt(2 * widths**3)[:, None, None], axis=2)
+        line = (knots[1:-3] + knots[2:-2] + knots[3:-1]) / 3
+        flat = np.ones((self.size, 1)) if self.cyclic else np.c_[np.ones(self.size), line]
+        frame, count = scipy.linalg.qr(flat)[0], flat.shape[1]
+        _, sizes, turns = np.linalg.svd(root.reshape(-1, self.size) @ frame[:, count:], full_matrices=False)
+        shapes = np.c_[frame[:, :count], frame[:, count:] @ turns[::-1].T]
+        return shapes, np.r_[np.zeros(count), (sizes[::-1] / sizes[-1]) ** 2]

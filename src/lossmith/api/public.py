@@ -2,6 +2,7 @@
 
 from lossmith.api.fitting import fit, fit_arrays
 from lossmith.api.result import Fit
+from lossmith.assess.scores import Scores
 from lossmith.assess.splits import split
 from lossmith.errors import ConvergenceError, InputError, LossmithError, LossmithWarning, SeparationError
 from lossmith.families.family import Family
@@ -15,6 +16,7 @@ __all__ = [
     "InputError",
     "LossmithError",
     "LossmithWarning",
+    "Scores",
     "SeparationError",
     "fit",
     "fit_arrays",

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from lossmith.api.assessment import AssessmentMethods
 from lossmith.api.inference import InferenceMethods
 from lossmith.arrays import Array
 from lossmith.families.family import Family
@@ -15,7 +16,7 @@ from lossmith.model.fitted import ByParameter
 from lossmith.model.summary import Summary, coefficient_table, summarise
 
 
-class Fit(InferenceMethods):
+class Fit(InferenceMethods, AssessmentMethods):
     """A fitted model. Print it for the assumption, the loss that it implies, and the coefficients.
 
     Methods that take `new` accept whatever `fit` accepts as a table, or a matrix after `fit_arrays`. Without

@@ -14,10 +14,14 @@ import pandas as pd
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column
+from lossmith.tables.wanted import Wanted
 
 
 class Table:
-    """Named columns of equal length, each converted when first used. Rows are known by position alone."""
+    """Named columns of equal length, each converted when first used. Rows are known by position alone.
+
+    `positions` are the places of its rows among the `given_rows` that the user gave, or None if it has them all.
+    """
 
     def __init__(
         self,
@@ -27,6 +31,8 @@ class Table:
         describe_row: Callable[[int], str] = lambda row: f"row {row} (counting from 0)",
     ) -> None:
         self.names, self.rows, self.describe_row = tuple(names), rows, describe_row
+        self.positions: Array | None = None
+        self.given_rows = rows
         self._load = load
         self._uses = Counter(self.names)
         self._columns: dict[str, Column] = {}
@@ -65,19 +71,39 @@ class Table:
             f"{self.describe_row(row)}. Correct that value, or convert the column to numbers."
         )
 
+    def require_labels(self, name: str) -> None:
+        """Refuse to take a column of text for a factor when it was probably meant to hold numbers."""
+        column = self.column(name)
+        assert isinstance(column, Labels)
+        if column.declared or not any(isinstance(level, str) and level[-1:].isdigit() for level in column.levels):
+            return
+        numeric = looks_numeric(column) & (column.counts > 0)
+        all_numeric = column.counts[numeric].sum() == len(column)
+        measured = any("." in str(column.levels[k]) for k in np.flatnonzero(numeric))
+        if 2 * column.counts[numeric].sum() > len(column) and (measured or not all_numeric):
+            try:
+                self.numbers(name)
+            except InputError as error:
+                raise InputError(f"{error} If its values are categories, write C({name}).") from None
+
     def take(self, rows: Array | slice) -> Table:
         """Some rows, by position or mask. Messages still name them by their place in this table."""
         positions = np.arange(self.rows)[rows]
-        return Table(
+        taken = Table(
             self.names,
             len(positions),
             lambda name: self.column(name).take(rows),
             lambda row: self.describe_row(int(positions[row])),
         )
+        taken.positions = positions if self.positions is None else self.positions[positions]
+        taken.given_rows = self.given_rows
+        return taken
 
     def with_columns(self, added: Mapping[str, Any]) -> Table:
         names = [*(name for name in self.names if name not in added), *added]
-        return Table(names, self.rows, lambda n: added[n] if n in added else self.column(n), self.describe_row)
+        wider = Table(names, self.rows, lambda n: added[n] if n in added else self.column(n), self.describe_row)
+        wider.positions, wider.given_rows = self.positions, self.given_rows
+        return wider
 
     def missing(self, names: Iterable[str], may_be_infinite: Container[str] = ()) -> dict[str, Array]:
         """A mask for each of these columns that has gaps. An infinite value is an error."""
@@ -101,8 +127,8 @@ def looks_numeric(column: Labels) -> Array:
     return pd.to_numeric(pd.Series(column.levels, dtype=object), errors="coerce").notna().to_numpy()
 
 
-def as_table(source: Any) -> Table:
-    """A table from anything that `lossmith.fit` accepts as one."""
+def as_table(source: Any, wanted: Wanted | None = None) -> Table:
+    """A table from anything that `lossmith.fit` accepts as one. `wanted` helps in reading a file."""
     if isinstance(source, Table):
         return source
     if isinstance(source, str | os.PathLike):
@@ -112,6 +138,8 @@ def as_table(source: Any) -> Table:
         table = as_table(frame)
         return Table(table.names, table.rows, table.column, lambda row: f"data row {row + 1}")
     if isinstance(source, pd.DataFrame | Mapping):
+        # Columns load on use, by when the caller may have sorted the original in place.
+        source = source.copy(deep=False) if isinstance(source, pd.DataFrame) else dict(source)
         keys = {str(key): key for key in source}
         names = [str(key) for key in source]
         rows = len(source) if isinstance(source, pd.DataFrame) else _rows_of(source)

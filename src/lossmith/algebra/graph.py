@@ -79,7 +79,8 @@ class Primitive:
 
     `slopes` gives one partial derivative per argument, None where none is known. A backend calls the
     dotted name in `native` if it has one, and otherwise computes `expansion`. `exact` is the same
-    function in mpmath, for primitives that SymPy does not know.
+    function in mpmath, for primitives that SymPy does not know. An `inline` one stands for its expansion, and is
+    differentiated through it.
     """
 
     name: str
@@ -88,8 +89,11 @@ class Primitive:
     expansion: Callable[..., Node] | None
     native: dict[str, str]
     exact: Callable[..., Any] | None
+    inline: bool = False
 
     def __call__(self, *args: Operand) -> Node:
+        if self.inline and self.expansion:
+            return self.expansion(*map(as_node, args))
         return node("call", *args, label=self)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import mpmath
 
-from lossmith.algebra.graph import Node, Operand, Primitive, equal, total, where
+from lossmith.algebra.graph import Node, Operand, Primitive, equal, polynomial, total, where
 
 PRIMITIVES: dict[str, Primitive] = {}
 
@@ -25,6 +25,14 @@ def primitive(
 ) -> Primitive:
     """Add a function to the language. One whose name starts with an underscore is internal."""
     PRIMITIVES[name] = Primitive(name, arity, slopes, expansion, native, exact)
+    return PRIMITIVES[name]
+
+
+def shorthand(
+    name: str, expansion: Callable[..., Node], *, arity: int = 1, exact: Callable[..., Any] | None = None
+) -> Primitive:
+    """Add a function that is differentiated through the way it is computed."""
+    PRIMITIVES[name] = Primitive(name, arity, None, expansion, {}, exact, inline=True)
     return PRIMITIVES[name]
 
 
@@ -135,4 +143,27 @@ logsumexp: Primitive = primitive(
     _logsumexp,
     arity=None,
     exact=lambda *terms: mpmath.log(mpmath.fsum(map(mpmath.exp, terms))),
+)
+
+
+def _removable(name: str, direct: Callable[[Node], Node], series: list[float], exact: Callable[..., Any]) -> Primitive:
+    """A ratio that is 0/0 at zero, where its power series takes over."""
+    return shorthand(name, lambda x: where(magnitude(x) < 0.1, polynomial(x, series), direct(x)), exact=exact)
+
+
+# (exp(x) - 1) / x, then 2 (exp(x) - 1 - x) / x^2, then log(1 + x) / x. Each is 1 at zero.
+exprel = _removable(
+    "exprel", lambda x: expm1(x) / x, [1 / math.factorial(k + 1) for k in range(12)], lambda x: mpmath.hyp1f1(1, 2, x)
+)
+exprel2 = _removable(
+    "exprel2",
+    lambda x: 2 * (expm1(x) - x) / (x * x),
+    [2 / math.factorial(k + 2) for k in range(12)],
+    lambda x: mpmath.hyp1f1(1, 3, x),
+)
+logrel = _removable(
+    "logrel",
+    lambda x: log1p(x) / x,
+    [(-1) ** k / (k + 1) for k in range(17)],
+    lambda x: mpmath.log1p(x) / x if x else mpmath.mpf(1),
 )

@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 
 from lossmith.algebra.graph import Node, Primitive, polynomial, total, where
-from lossmith.algebra.primitives import exp, log, log1p, magnitude, primitive
+from lossmith.algebra.primitives import exp, log, log1p, magnitude, primitive, shorthand
 
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
@@ -145,3 +145,11 @@ erfc = primitive(
     numpy="scipy.special.erfc",
 )
 erf = primitive("erf", lambda x: [2 / math.sqrt(math.pi) * exp(-(x * x))], numpy="scipy.special.erf", numba="math.erf")
+
+# log(a (a + 1) ... (a + n - 1)), without the huge parts of two log-gammas that cancel where a is large.
+log_rising = shorthand(
+    "log_rising",
+    lambda a, n: (a - 0.5) * log1p(n / a) + n * (log(a + n) - 1) + (stirling(a + n) - stirling(a)),
+    arity=2,
+    exact=lambda a, n: mpmath.loggamma(a + n) - mpmath.loggamma(a),
+)

@@ -22,3 +22,16 @@ primitive(
 primitive("gamma_quantile", arity=2, numpy="scipy.special.gammaincinv")
 primitive("student_cdf", arity=2, numpy="scipy.special.stdtr")
 primitive("student_quantile", arity=2, numpy="scipy.special.stdtrit")
+primitive(
+    "beta_cdf",
+    arity=3,
+    exact=lambda a, b, x: mpmath.betainc(a, b, 0, x, regularized=True),
+    numpy="scipy.special.betainc",
+)
+primitive(
+    "beta_sf",
+    arity=3,
+    exact=lambda a, b, x: mpmath.betainc(b, a, 0, 1 - x, regularized=True),
+    numpy="scipy.special.betaincc",
+)
+primitive("beta_quantile", arity=3, numpy="scipy.special.betaincinv")

@@ -22,7 +22,8 @@ class Parameter:
 
     `option` is the option of `fit` that gives its formula; several parameters may share one, and one with
     no option is the same in every row. `start` is an expression in the response's `mean`, `sd`, `median`
-    and `mad` (mean absolute deviation). A parameter with a `held` value is estimated only on request.
+    and `mad` (mean absolute deviation), and in `average(...)` of anything in a row. A parameter with a `held`
+    value is estimated only on request.
     """
 
     name: str
@@ -64,7 +65,12 @@ class Family:
         raise NotImplementedError
 
     def form(self, name: str) -> sympy.Expr | None:
-        """The closed form of `mean`, `variance`, `cdf` or `quantile`, or None if none is stated."""
+        """The closed form of this name, or None if none is stated.
+
+        The names are `mean`, `variance`, `cdf`, `log_cdf`, `log_sf` (the log of P(Y > y)) and `quantile`;
+        `lowest` and `highest`, where the ends of the support differ by row; and `log_zero`, the log-probability
+        of an exact zero in a family that is otherwise continuous. A tail holds only inside the support.
+        """
         return None
 
     def adapted(self, outcomes: tuple[str, ...]) -> Family:
@@ -140,7 +146,10 @@ class Declared(Family):
         return parse(self.density, self._names)
 
     def form(self, name: str) -> sympy.Expr | None:
-        if name not in self._parsed_forms and (text := dict(self.forms).get(name)):
+        texts = dict(self.forms)
+        if "log_cdf" in texts:
+            texts.setdefault("cdf", f"exp({texts['log_cdf']})")
+        if name not in self._parsed_forms and (text := texts.get(name)):
             self._parsed_forms[name] = parse(text, self._names)
         return self._parsed_forms.get(name)
 

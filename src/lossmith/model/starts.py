@@ -10,7 +10,7 @@ import sympy
 
 from lossmith.algebra.domains import domain_named
 from lossmith.algebra.emit import evaluate
-from lossmith.algebra.parser import parse
+from lossmith.algebra.parser import called_name, syntax_tree, translate
 from lossmith.arrays import Array
 from lossmith.families.likelihood import Likelihood
 from lossmith.model.least_squares import regress
@@ -75,7 +75,7 @@ def _constant_predictors(likelihood: Likelihood, y: Array, weights: Array) -> li
     predictors = []
     for parameter, link in zip(likelihood.family.parameters, likelihood.links, strict=True):
         domain = domain_named(parameter.domain)
-        value = evaluate(_start_expression(parameter.start), summary) if parameter.start else np.nan
+        value = _stated(parameter.start, summary, y, weights) if parameter.start else np.nan
         predictor = link.to_predictor(value)
         if not (domain.contains(value) and np.isfinite(predictor)):
             inside = 0.5 if domain.upper == 1 or link.reaches == "unit" else max(domain.lower, 0) + (spreads[0] or 1)
@@ -84,9 +84,16 @@ def _constant_predictors(likelihood: Likelihood, y: Array, weights: Array) -> li
     return predictors
 
 
-@functools.cache
-def _start_expression(text: str) -> sympy.Expr:
-    return parse(text, _SUMMARIES)
+def _stated(text: str, summary: dict[sympy.Symbol, float], y: Array, weights: Array) -> Array:
+    names = {**_SUMMARIES, "y": sympy.Symbol("y", real=True), "trials": y.max()}
+
+    def resolve(node):
+        if called_name(node) == "average":
+            values = evaluate(translate(node.args[0], names, resolve), {**summary, names["y"]: y})
+            return sympy.Float(values @ weights / weights.sum())
+        return None
+
+    return evaluate(translate(syntax_tree(text), names, resolve), summary)
 
 
 def _projected(objective: LikelihoodObjective, constants: list[float], skip: int | None = None) -> Array:

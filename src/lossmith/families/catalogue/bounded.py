@@ -1,0 +1,19 @@
+"""Families for proportions and angles."""
+
+from lossmith.families.family import declare, parameter
+
+beta = declare(
+    "beta",
+    "(a - 1)*log(y) + (b - 1)*log(1 - y) + lgamma(precision) - lgamma(a) - lgamma(b)",
+    "unit",
+    parameter("mu", "unit", "mean"),
+    parameter("sigma", "unit", "sd/sqrt(mean*(1 - mean))"),
+    let={"precision": "(1 - sigma)*(1 + sigma)/sigma**2", "a": "mu*precision", "b": "(1 - mu)*precision"},
+    about="Proportions strictly between 0 and 1; the variance is sigma^2 mu (1 - mu).",
+    mean="mu",
+    variance="sigma**2*mu*(1 - mu)",
+    cdf="beta_cdf(a, b, y)",
+    log_cdf="log_beta_cdf(a, b, y/(1 - y))",
+    log_sf="log_beta_cdf(b, a, (1 - y)/y)",
+    quantile="beta_quantile(a, b, probability)",
+)

@@ -4,7 +4,6 @@ python benchmarks/run.py [WORD ...]      only the cases whose names contain one 
 """
 
 import argparse
-import gc
 import importlib
 import importlib.metadata
 import platform
@@ -23,7 +22,6 @@ def best_time(entrant, seconds):
     """The best of the runs that fit in `seconds`, after one that warms up; a slower entrant gets that one alone."""
     times = []
     while len(times) < 2 or (sum(times[1:]) < seconds and len(times) < 50):
-        gc.collect()
         start = time.perf_counter()
         result = entrant.run()
         times.append(time.perf_counter() - start)

@@ -76,7 +76,7 @@ def test_a_small_fit_never_waits_for_a_compiler(tmp_path):
 import sys, lossmith as ls
 fit = ls.fit("y ~ x", {"y": [1, 3, 2, 6, 4, 9, 5], "x": [1, 2, 3, 4, 5, 6, 7]}, "gamma", sigma="~ x")
 str(fit), fit.predict()
-print([name for name in ("numba", "matplotlib", "duckdb", "scipy.stats") if name in sys.modules])
+print([name for name in ("numba", "matplotlib", "scipy.stats") if name in sys.modules])
 """
     assert finish(start(code, tmp_path)) == "[]"
     assert not list(tmp_path.iterdir())

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from lossmith.errors import InputError, listed
 from lossmith.model.fitted import Model
+from lossmith.model.reading import wanted_by
 from lossmith.model.recipe import given_name
 from lossmith.tables.columns import as_matrix
 from lossmith.tables.table import Table, as_table
+from lossmith.tables.wanted import Wanted
 
 
 class FitBase:
     def __init__(self, model: Model) -> None:
         self.model = model
+
+    @cached_property
+    def _wanted(self) -> Wanted:
+        return wanted_by(self.model)
 
     def _table(self, new: Any, given: Mapping[str, Any]) -> Table:
         """New rows as a table. `given` has arrays for the options that were arrays when the model was fitted."""
@@ -30,6 +37,6 @@ class FitBase:
         elif given_name("X") in model.predictors.columns and not isinstance(new, Table):
             table = as_table({given_name("X"): as_matrix("X", new)})
         else:
-            table = as_table(new)
+            table = as_table(new, self._wanted)
         added = {given_name(o): as_matrix(o, value) if o in matrices else value for o, value in given.items()}
         return table.with_columns(added) if added else table

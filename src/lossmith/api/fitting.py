@@ -14,6 +14,7 @@ from lossmith.model.fitting import fit_model
 from lossmith.model.recipe import given_name, make_recipe
 from lossmith.tables.columns import as_matrix
 from lossmith.tables.table import as_table
+from lossmith.tables.wanted import named_in
 
 
 def fit(formula: str, table: Any, family: str | Family = "gaussian", **options: Any) -> Fit:
@@ -31,7 +32,7 @@ def fit(formula: str, table: Any, family: str | Family = "gaussian", **options: 
     0.94
     """
     recipe, arrays = make_recipe(formula, family, options)
-    rows = as_table(table)
+    rows = as_table(table, named_in(formula, options))
     return announced(fit_model(recipe, rows.with_columns(arrays) if arrays else rows))
 
 

@@ -2,6 +2,7 @@
 
 from lossmith.api.fitting import fit, fit_arrays
 from lossmith.api.result import Fit
+from lossmith.api.storage import load
 from lossmith.assess.scores import Scores
 from lossmith.assess.splits import split
 from lossmith.errors import ConvergenceError, InputError, LossmithError, LossmithWarning, SeparationError
@@ -20,5 +21,6 @@ __all__ = [
     "SeparationError",
     "fit",
     "fit_arrays",
+    "load",
     "split",
 ]

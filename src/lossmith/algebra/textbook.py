@@ -1,0 +1,205 @@
+"""The algebra of a derivation, by direct rules whose cost is bounded, in place of SymPy's `simplify`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import sympy
+from sympy import Add, Mul, Piecewise, exp, log
+
+from lossmith.algebra import graph
+from lossmith.algebra.primitives import PRIMITIVES
+from lossmith.algebra.symbolic import FUNCTIONS
+
+Symbols = Collection[sympy.Symbol]
+_HALF = sympy.S.Half
+# Putting more operations than this over one denominator is slow, and the result no tidier.
+_SMALL = 24
+
+# Functions that exist to keep digits, in the terms in which they are defined.
+_DEFINITIONS: dict[str, Callable[..., sympy.Expr]] = {
+    "log1p": lambda x: log(1 + x),
+    "expm1": lambda x: exp(x) - 1,
+    "sigmoid": lambda x: 1 / (1 + exp(-x)),
+    "softplus": lambda x: log(1 + exp(x)),
+    "log1mexp": lambda x: log(1 - exp(x)),
+    "cexpexp": lambda x: 1 - exp(-exp(x)),
+    "logsumexp": lambda *terms: log(Add(*(exponential(term).doit(deep=False) for term in terms))),
+    "log_normal_cdf": lambda x: log(FUNCTIONS["normal_cdf"](x)),
+    "stirling": lambda x: sympy.loggamma(x) - (x - _HALF) * log(x) + x - log(2 * sympy.pi) / 2,
+}
+
+
+def _name(e: sympy.Basic) -> str:
+    return type(e).__name__
+
+
+def written_out(expression: sympy.Expr) -> sympy.Expr:
+    """The expression in the functions that a reader knows, and with no scale on both sides of a comparison."""
+    expression = expression.replace(lambda e: _name(e) in _DEFINITIONS, lambda e: _DEFINITIONS[_name(e)](*e.args))
+    return expression.replace(lambda e: e.is_Relational and e.rhs == 0, _unscaled)
+
+
+def _unscaled(test: sympy.Basic) -> sympy.Basic:
+    side = Mul(*(factor for factor in Mul.make_args(test.lhs) if not factor.is_positive))
+    minus = Add(*(term for term in Add.make_args(side) if term.could_extract_minus_sign()))
+    return test.func(side - minus, -minus) if side != 1 else test
+
+
+def exponential(total: sympy.Expr) -> sympy.Expr:
+    """exp(total) as a density is written: logarithms become factors, and the rest stays in one exponent."""
+    if total.is_Piecewise:
+        return Piecewise(*((exponential(piece), test) for piece, test in total.args))
+    factors, rest = [], []
+    for term in Add.make_args(total):
+        logs, power = sympy.sift(Mul.make_args(term), lambda f: isinstance(f, log | sympy.loggamma), binary=True)
+        if len(logs) != 1:
+            rest.append(term)
+            continue
+        base = logs[0].args[0] if isinstance(logs[0], log) else sympy.gamma(logs[0].args[0])
+        exponent = Mul(*power)
+        factors += Mul.make_args(base**exponent if abs(exponent) == 1 else sympy.Pow(base, exponent, evaluate=False))
+    return Mul(*factors, *([exp(Add(*rest))] if rest else []), evaluate=False)
+
+
+@dataclass(frozen=True)
+class Split:
+    """An expression as constant + factor * loss, where the factor is positive and the same in every row."""
+
+    constant: sympy.Expr
+    factor: sympy.Expr
+    loss: sympy.Expr
+
+
+def split(expression: sympy.Expr, varying: Symbols, data: Symbols) -> Split:
+    """Set apart what does not involve `varying`. The `data` differ by row, so they cannot be in the factor."""
+    constant, terms = _separated(expression, frozenset(varying))
+    factor, loss = _factored(terms, frozenset((*varying, *data)))
+    return Split(constant, factor, loss)
+
+
+def _separated(e: sympy.Expr, varying: frozenset[sympy.Symbol]) -> tuple[sympy.Expr, sympy.Expr]:
+    """The terms that are free of `varying`, and the others."""
+    constant, rest = [], []
+    for term in _terms(e, varying):
+        if not term.free_symbols & varying:
+            constant.append(term)
+        elif term.is_Piecewise and not any(test.free_symbols & varying for _, test in term.args):
+            parts = [(_separated(piece, varying), test) for piece, test in term.args]
+            constant.append(Piecewise(*((part[0], test) for part, test in parts)))
+            rest.append(Piecewise(*((part[1], test) for part, test in parts)))
+        else:
+            rest.append(term)
+    return Add(*constant), _collected(rest, varying)
+
+
+def _terms(e: sympy.Expr, varying: frozenset[sympy.Symbol]) -> list[sympy.Expr]:
+    """The terms of a sum, with brackets and logarithms opened where that frees a constant."""
+    if e.is_Add:
+        return [term for arg in e.args for term in _terms(arg, varying)]
+    moving, still = sympy.sift(Mul.make_args(e), lambda f: bool(f.free_symbols & varying), binary=True)
+    if len(moving) == 1:
+        inner = moving[0]
+        opened = sympy.expand_log(inner, deep=False) if isinstance(inner, log) else inner
+        if opened.is_Add or opened != inner:
+            return [Mul(*still, term) for term in _terms(opened, varying)]
+    return [e]
+
+
+def _collected(terms: list[sympy.Expr], varying: frozenset[sympy.Symbol]) -> sympy.Expr:
+    """The sum, with like terms gathered."""
+    groups: dict[sympy.Expr, list[sympy.Expr]] = {}
+    for term in terms:
+        groups.setdefault(term.as_independent(*varying, as_Add=False)[1], []).append(term)
+    total = Add(*(like[0] if len(like) == 1 else Add(*(t / part for t in like)) * part for part, like in groups.items()))
+    return min(total, sympy.expand_mul(total), key=sympy.count_ops) if len(varying) > 1 and _small(total) else total
+
+
+def _small(e: sympy.Expr) -> bool:
+    return bool(sympy.count_ops(e) <= _SMALL)
+
+
+def _factored(e: sympy.Expr, per_row: frozenset[sympy.Symbol]) -> tuple[sympy.Expr, sympy.Expr]:
+    """A positive factor that is free of `per_row`, and what it multiplies."""
+    if e == 0:
+        return sympy.S.One, e
+    if not e.free_symbols & per_row:
+        size = Mul(*(abs(f) if f.is_Number else f for f in Mul.make_args(e) if f.is_Number or f.is_positive))
+        return size, e / size
+    if e.is_Mul:
+        parts = [_factored(factor, per_row) for factor in e.args]
+        return Mul(*(part[0] for part in parts)), Mul(*(part[1] for part in parts))
+    if e.is_Pow and e.exp.is_Integer:
+        factor, base = _factored(e.base, per_row)
+        return factor**e.exp, base**e.exp
+    if not (e.is_Add or e.is_Piecewise or isinstance(e, sympy.Max | sympy.Min)):
+        return sympy.S.One, e
+    parts = [_factored(arg[0] if e.is_Piecewise else arg, per_row) for arg in e.args]
+    shared = Mul(*functools.reduce(set.intersection, (set(Mul.make_args(f)) for f, rest in parts if rest != 0)))
+    if shared == 1:
+        return shared, e
+    pieces = [Mul(factor / shared, rest) for factor, rest in parts]
+    if e.is_Piecewise:
+        return shared, Piecewise(*((piece, arg[1]) for piece, arg in zip(pieces, e.args, strict=True)))
+    return shared, e.func(*pieces)
+
+
+def differentiated(expression: sympy.Expr, by: sympy.Symbol) -> sympy.Expr:
+    """The derivative, over one denominator where that is no longer."""
+    plain = _slope(expression, by)
+    if not _small(plain) or plain.has(Piecewise):
+        return plain
+    return min(sympy.factor_terms(sympy.together(plain)), plain, key=sympy.count_ops)
+
+
+def _slope(e: sympy.Expr, by: sympy.Symbol) -> sympy.Expr:
+    # SymPy's own `diff` does not know our functions, and gives complex parts and impulses for kinks.
+    if by not in e.free_symbols or e == by:
+        return sympy.Integer(e == by)
+    if e.is_Add:
+        return Add(*(_slope(term, by) for term in e.args))
+    if e.is_Mul:
+        return Add(*(Mul(*e.args[:k], _slope(f, by), *e.args[k + 1 :]) for k, f in enumerate(e.args)))
+    if e.is_Pow:
+        through_exponent = e * log(e.base) * _slope(e.exp, by) if by in e.exp.free_symbols else 0
+        return Mul(e.exp, e.base ** (e.exp - 1), _slope(e.base, by)) + through_exponent
+    if e.is_Piecewise:
+        return Piecewise(*((_slope(piece, by), test) for piece, test in e.args))
+    if isinstance(e, sympy.Max | sympy.Min):
+        first, rest = e.args[0], e.func(*e.args[1:])
+        wins = first > rest if isinstance(e, sympy.Max) else first < rest
+        return Piecewise((_slope(first, by), wins), (_slope(rest, by), True))
+    return Add(*(_partial(e, k) * _slope(arg, by) for k, arg in enumerate(e.args) if by in arg.free_symbols))
+
+
+def _partial(call: sympy.Expr, k: int) -> sympy.Expr:
+    """The derivative of a function in one argument, by the rule that the kernels use."""
+    if _name(call) == "normal_cdf":
+        return exp(-(call.args[0] ** 2) / 2) / sympy.sqrt(2 * sympy.pi)
+    primitive = next(PRIMITIVES[name] for name, function in FUNCTIONS.items() if function is call.func)
+    rule = primitive.slopes(*map(graph.variable, call.args))[k] if primitive.slopes else None
+    try:
+        return written_out(_lifted(graph.as_node(rule)))  # type: ignore[arg-type]
+    except (KeyError, TypeError):  # there is no rule, or it rests on an internal function
+        return sympy.Function(f"D{k + 1}_{primitive.name}")(*call.args)
+
+
+def _number(value: float) -> sympy.Expr:
+    return sympy.Rational(value) if value * 16 % 1 == 0 else sympy.Float(value)
+
+
+def _lifted(node: graph.Node) -> sympy.Expr:
+    if node.op in ("input", "constant"):
+        return node.label if node.op == "input" else _number(node.label)
+    if node.op == "call":
+        return FUNCTIONS[node.label.name](*map(_lifted, node.args))
+    operations: dict[str, Callable[..., sympy.Expr]] = {
+        "+": Add,
+        "*": Mul,
+        "-": lambda a, b: a - b,
+        "/": lambda a, b: a / b,
+        "negative": lambda a: -a,
+    }
+    return operations[node.op](*map(_lifted, node.args))

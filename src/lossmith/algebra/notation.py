@@ -60,13 +60,36 @@ def _size(expression: sympy.Basic) -> int:
 
 def _ordered_terms(total: sympy.Expr) -> list[sympy.Expr]:
     """Added terms before subtracted ones and short before long, but y + 1 rather than 1 + y."""
-    simple = all(_size(term) <= 2 for term in total.args)
-    return sorted(total.args, key=lambda t: (_is_negative(t), simple and t.is_number, _size(t), str(t)))
+    simple = all(_size(term.as_coeff_Mul()[1]) <= 1 for term in total.args)
+
+    def place(term: sympy.Expr) -> tuple[object, ...]:
+        return _is_negative(term), simple and term.is_number, not term.has(sum_over_rows), _size(term), str(term)
+
+    return sorted(total.args, key=place)
 
 
-def _factor_order(factor: sympy.Expr) -> tuple[bool, bool, bool, str]:
+def _response_first(difference: sympy.Expr) -> sympy.Expr:
+    """Inside |...| the sign is free, and y - mu is the usual way round."""
+    backwards = any((-term).is_Symbol and (-term).name == "y" for term in sympy.Add.make_args(difference))
+    return -difference if backwards else difference
+
+
+def _factor_order(factor: sympy.Expr) -> tuple[object, ...]:
     base = factor.as_base_exp()[0] if factor.is_Pow else factor
-    return not factor.is_number, base.is_Function, not base.is_Symbol, str(base)
+    return (
+        not factor.is_number,
+        base.is_Function,
+        not base.is_Symbol,
+        base.is_Add and len(base.free_symbols) > 1,
+        str(base),
+    )
+
+
+def _is_tall(base: sympy.Expr, exponent: sympy.Expr) -> bool:
+    if base.is_Piecewise:
+        return True
+    grows = isinstance(base, sympy.exp | sympy.log) or not exponent.is_Number
+    return grows and _size(base) > 5
 
 
 class Notation:
@@ -84,6 +107,9 @@ class Notation:
         if e.is_Symbol:
             return self.symbol(e.name, self.index if e in self.indexed or self.index == "j" else "")
         if e.is_Add:
+            content, whole = e.primitive()
+            if content.q > 1 and all(t.as_coeff_Mul()[0].as_numer_denom()[1] > 1 and _size(t) <= 2 for t in e.args):
+                return self.product(sympy.Mul(content, whole, evaluate=False))
             first, *rest = _ordered_terms(e)
             signed = ((self.sign("-" if _is_negative(t) else "+"), self.product(t, signed=False)) for t in rest)
             return self.row([self.write(first), *(part for pair in signed for part in pair)])
@@ -114,8 +140,8 @@ class Notation:
             return self.call("p", self.joined("|", sides))
         if e.func == slope:
             return self.derivative(*map(self.write, e.args))
-        args = self.joined(",", [self.write(arg) for arg in e.args])
         name = type(e).__name__
+        args = self.joined(",", [self.write(_response_first(arg) if name == "Abs" else arg) for arg in e.args])
         return self.call(_TYPED_NAMES.get(name, name), args)
 
     def piecewise(self, e: sympy.Expr) -> str:
@@ -134,17 +160,14 @@ class Notation:
                 factors.append(factor)
         top, bottom = abs(number).as_numer_denom()
         above = [] if top == 1 else [self.number(f"{float(top):.12g}" if top.is_Float else str(top))]
-        below, after = [] if bottom == 1 else [self.number(str(bottom))], []
+        below = [] if bottom == 1 else [self.number(str(bottom))]
         split = [f.args if f.is_Pow else (f, sympy.S.One) for f in sorted(factors, key=_factor_order)]
-        lone = [base for base, exponent in split if not _is_negative(exponent)]
-        for base, exponent in split:
-            if _is_negative(exponent):
-                below.append(self.raised(base, -exponent, len(split) - len(lone) == 1 and bottom == 1))
-            elif self.column and (base.is_Piecewise or (base.is_Function and _size(base) > 5)):
-                after.append(self.raised(base, exponent, False))
-            else:
-                alone = len(lone) == 1 and top == 1 and (len(split) > 1 or bottom != 1)
-                above.append(self.raised(base, exponent, alone))
+        under, over = sympy.sift(split, lambda power: _is_negative(power[1]), binary=True)
+        # A tall factor stands beside a typeset fraction, not on top of it.
+        beside, over = sympy.sift(over, lambda power: bool(self.column) and _is_tall(*power), binary=True)
+        below += [self.raised(base, -exponent, len(under) == 1 and bottom == 1) for base, exponent in under]
+        above += [self.raised(base, exponent, len(over) == 1 and top == 1 and bool(below)) for base, exponent in over]
+        after = [self.raised(base, exponent, False) for base, exponent in beside]
         if below:
             above = [self.fraction(self.joined("*", above or [self.number("1")]), below)]
         body = self.joined("*", above + after or [self.number("1")])

@@ -53,7 +53,7 @@ def exponential(total: sympy.Expr) -> sympy.Expr:
     if total.is_Piecewise:
         return Piecewise(*((exponential(piece), test) for piece, test in total.args))
     factors, rest = [], []
-    for term in Add.make_args(total):
+    for term in Add.make_args(Add(*(_logs_freed(term) for term in Add.make_args(total)))):
         logs, power = sympy.sift(Mul.make_args(term), lambda f: isinstance(f, log | sympy.loggamma), binary=True)
         if len(logs) != 1:
             rest.append(term)
@@ -62,6 +62,12 @@ def exponential(total: sympy.Expr) -> sympy.Expr:
         exponent = Mul(*power)
         factors += Mul.make_args(base**exponent if abs(exponent) == 1 else sympy.Pow(base, exponent, evaluate=False))
     return Mul(*factors, *([exp(Add(*rest))] if rest else []), evaluate=False)
+
+
+def _logs_freed(term: sympy.Expr) -> sympy.Expr:
+    """a*(log(u) + b) as a*log(u) + a*b."""
+    sums, others = sympy.sift(Mul.make_args(term), lambda f: f.is_Add and f.has(log, sympy.loggamma), binary=True)
+    return Add(*(Mul(*others, inner) for inner in sums[0].args)) if len(sums) == 1 else term
 
 
 @dataclass(frozen=True)
@@ -113,7 +119,9 @@ def _collected(terms: list[sympy.Expr], varying: frozenset[sympy.Symbol]) -> sym
     groups: dict[sympy.Expr, list[sympy.Expr]] = {}
     for term in terms:
         groups.setdefault(term.as_independent(*varying, as_Add=False)[1], []).append(term)
-    total = Add(*(like[0] if len(like) == 1 else Add(*(t / part for t in like)) * part for part, like in groups.items()))
+    total = Add(
+        *(like[0] if len(like) == 1 else Add(*(t / part for t in like)) * part for part, like in groups.items())
+    )
     return min(total, sympy.expand_mul(total), key=sympy.count_ops) if len(varying) > 1 and _small(total) else total
 
 
@@ -147,11 +155,16 @@ def _factored(e: sympy.Expr, per_row: frozenset[sympy.Symbol]) -> tuple[sympy.Ex
 
 
 def differentiated(expression: sympy.Expr, by: sympy.Symbol) -> sympy.Expr:
-    """The derivative, over one denominator where that is no longer."""
-    plain = _slope(expression, by)
-    if not _small(plain) or plain.has(Piecewise):
-        return plain
-    return min(sympy.factor_terms(sympy.together(plain)), plain, key=sympy.count_ops)
+    return tidied(_slope(expression, by))
+
+
+def tidied(e: sympy.Expr) -> sympy.Expr:
+    """Over one denominator, where that is no longer."""
+    if not _small(e) or e.has(Piecewise):
+        return e
+    above, below = sympy.together(e).as_numer_denom()
+    forms = (sympy.factor_terms(sympy.expand_mul(above)) / below, sympy.factor_terms(above) / below, e)
+    return min(forms, key=sympy.count_ops)
 
 
 def _slope(e: sympy.Expr, by: sympy.Symbol) -> sympy.Expr:

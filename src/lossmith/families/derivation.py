@@ -22,7 +22,7 @@ from lossmith.algebra.notation import (
     sum_over_rows,
 )
 from lossmith.algebra.symbolic import FUNCTIONS
-from lossmith.algebra.textbook import Split, differentiated, exponential, split, written_out
+from lossmith.algebra.textbook import Split, differentiated, exponential, split, tidied, written_out
 from lossmith.errors import InputError, unknown
 from lossmith.families.explanation import Explanation, Step
 from lossmith.families.family import Family, Parameter
@@ -31,7 +31,8 @@ from lossmith.families.penalties import Penalty, penalty_named
 from lossmith.families.registry import family_named
 
 LOSS = sympy.Symbol("loss")
-_LIKELIHOOD, _OBJECTIVE, _CONSTANT, _FACTOR = sympy.symbols("L J c a")
+_LIKELIHOOD, _OBJECTIVE, _CONSTANT, _FACTOR, _PREDICTOR = sympy.symbols("L J c a eta")
+_LINK_SLOPES = {"log": lambda x: x, "logit": lambda x: x * (1 - x)}
 _HEADLINE_WIDTH = 100
 # With many classes the derivatives all look alike.
 _GRADIENTS_SHOWN = 6
@@ -145,7 +146,9 @@ class Derivation(Explanation):
 
     def as_dict(self) -> dict[str, Any]:
         parts = {name: Text().write(getattr(self._split, name)) for name in ("loss", "constant", "factor")}
-        return {"family": self.family.name, "estimate": list(self.estimate), "name": self.name} | parts | super().as_dict()
+        return (
+            {"family": self.family.name, "estimate": list(self.estimate), "name": self.name} | parts | super().as_dict()
+        )
 
     @cached_property
     def _estimated(self) -> tuple[sympy.Symbol, ...]:
@@ -181,7 +184,10 @@ class Derivation(Explanation):
 
     def _to_likelihood(self) -> Iterator[Step]:
         family, log_density = self.family, self._log_density
-        given = [*(p.symbol for p in family.parameters if p.symbol not in self._values), *(k.symbol for k in family.known)]
+        given = [
+            *(p.symbol for p in family.parameters if p.symbol not in self._values),
+            *(k.symbol for k in family.known),
+        ]
         density, log_l = exponential(log_density), sympy.log(_LIKELIHOOD)
         yield Step(
             "Probability of one row" if family.domain.discrete else "Density of one row",
@@ -215,6 +221,10 @@ class Derivation(Explanation):
         words = "The chain rule carries this back to the coefficients of any model."
         if len(self._estimated) > _GRADIENTS_SHOWN:
             words += f" These are the first {_GRADIENTS_SHOWN} of {len(self._estimated)} derivatives."
+        first = next(p for p in self.family.parameters if p.name in self.estimate)
+        if first.link in _LINK_SLOPES and len(slopes) == 1:
+            words += f" Under the {first.link} link a model predicts eta = {first.link}({first.name})."
+            slopes += ((slope(LOSS, _PREDICTOR), tidied(slopes[0][1] * _LINK_SLOPES[first.link](first.symbol))),)
         yield Step("Gradient", words, slopes[0][1], slopes)
 
     def _at_identity(self) -> Iterator[Step]:

@@ -61,7 +61,9 @@ class Explanation:
             return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
 
         blocks = (
-            "\n".join([wrapped(printable(f"{k}. {step.title}. {step.words}"), 0, 3), *(wrapped(e, 5, 9) for e in shown)])
+            "\n".join(
+                [wrapped(printable(f"{k}. {step.title}. {step.words}"), 0, 3), *(wrapped(e, 5, 9) for e in shown)]
+            )
             for k, step, shown in self._written(Text)
         )
         return "\n\n".join([printable(self.title), *blocks])

@@ -6,20 +6,29 @@ whatever the units of the data.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Evaluation, Objective, Solution, Stop
 
-_FIRST_REACH = 3.0
+FIRST_REACH = 3.0
 # Near an optimum the next step hardly moves any row. Near a boundary it moves some by about 1, for ever.
-_SETTLED, _DRIFTING = 0.05, 0.3
+SETTLED, DRIFTING = 0.05, 0.3
 _NEARLY_SINGULAR = 1e-11
 
 
 def minimise(
-    objective: Objective, start: Array, *, tolerance: float = 1e-12, steps: int = 300, rough: bool = False
+    objective: Objective,
+    start: Array,
+    *,
+    tolerance: float = 1e-12,
+    steps: int = 300,
+    rough: bool = False,
+    factorise: Callable[[Any], Curvature] = Curvature,
 ) -> Solution:
     """Minimise until the decrement is below `tolerance`. A `rough` run does not look into boundaries."""
     point, now = start, objective.evaluate(start, 2)
@@ -27,10 +36,10 @@ def minimise(
     if not now.is_finite:
         return Solution(point, now.value, Stop.BAD_START, tuple(history), np.zeros_like(point))
     unit = min(objective.weight / objective.rows, 1)
-    radius, stretch, previous, was_level = _FIRST_REACH, 1.0, np.inf, False
+    radius, stretch, previous, was_level = FIRST_REACH, 1.0, np.inf, False
     stop = Stop.STEP_LIMIT
     for _ in range(steps):
-        curvature = Curvature(now.hessian)
+        curvature = factorise(now.hessian)
         step = -curvature.solve(now.gradient)
         decrement, noise = -float(now.gradient @ step), rounding(objective, now.value)
         is_level = decrement <= noise or (curvature.smallest_pivot < _NEARLY_SINGULAR and decrement < 1e-6 * unit)
@@ -39,9 +48,9 @@ def minimise(
                 point, now = escape
                 continue
             drift = 0.0 if rough else objective.drift(step)
-            if is_level and was_level and drift > _DRIFTING:
+            if is_level and was_level and drift > DRIFTING:
                 return Solution(point, now.value, Stop.BOUNDARY, tuple(history), step, curvature)
-            if drift < _SETTLED or (is_level and was_level):
+            if drift < SETTLED or (is_level and was_level):
                 # The last step is too short for the quadratic model to be wrong about it.
                 value = now.value - decrement / 2
                 return Solution(point + step, value, Stop.CONVERGED, (*history, value), step, curvature)
@@ -54,7 +63,7 @@ def minimise(
         if found is None:
             stop = Stop.NO_DESCENT
             if is_level or decrement < 1e-7 * unit:  # rounding hides what little is left to gain
-                stop = Stop.BOUNDARY if not rough and objective.drift(step) > _DRIFTING else Stop.CONVERGED
+                stop = Stop.BOUNDARY if not rough and objective.drift(step) > DRIFTING else Stop.CONVERGED
             break
         taken, now = found
         radius = 2 * radius if taken == length < stretch else radius
@@ -115,7 +124,7 @@ def approach(objective: Objective, start: Array, stand_in: Curvature, scale: flo
     while now.is_finite:
         step = -_corrected_solve(stand_in, scale, secants, now.gradient)
         decrement = -float(now.gradient @ step)
-        if not 0 < decrement < 0.4 * previous or objective.reach(step) > _FIRST_REACH:
+        if not 0 < decrement < 0.4 * previous or objective.reach(step) > FIRST_REACH:
             break
         if decrement * (decrement / previous if secants else 1) < 0.5 * tolerance * unit:
             return point + step

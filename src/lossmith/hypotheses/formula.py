@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 import re
 from dataclasses import dataclass
+from keyword import iskeyword
+from typing import Any
 
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
@@ -14,9 +17,12 @@ from lossmith.algebra.parser import names_in, syntax_tree
 from lossmith.errors import InputError
 
 MAX_FORMULA_LENGTH = 100_000
+MAX_TERMS = 200_000
 
 _PARSER = DefaultFormulaParser()
 _QUOTED = re.compile(r"""`[^`]*`|'[^']*'|"[^"]*"|\{[^{}]*\}""")
+_NAME = re.compile(r"""'[^']*'|"[^"]*"|%in%|`(?P<quoted>[^`]+)`|(?<![\w.])(?P<word>[^\W\d]\w*(?:\.\w+)*)""")
+_SYNTAX = {"and", "or", "not", "if", "else", "True", "False", "None"}
 
 
 @dataclass(frozen=True)
@@ -64,20 +70,75 @@ def _sides(formula: str) -> tuple[str, str]:
 @functools.lru_cache(maxsize=256)
 def _terms(text: str, available: tuple[str, ...]) -> Terms:
     _refuse_bare_power(text)
+    names = _Placeholders(text, available)
+    masked = _NAME.sub(names.mask, text)
+    context = {"__formulaic_variables_available__": [names.given.get(name, name) for name in available]}
+    scaled = InputError(f"A number cannot be part of a term in {text.strip()!r}. Use I(...) for arithmetic.")
     try:
-        parsed = _PARSER.get_terms(text, context={"__formulaic_variables_available__": list(available)})
+        if re.search(r"[*^:/]", masked) and _work(_PARSER.get_ast(masked, context=context), len(available)) > MAX_TERMS:
+            raise InputError(f"{text.strip()!r:.200} expands to more than {MAX_TERMS:,} terms. Cross fewer columns.")
+        parsed = _PARSER.get_terms(masked, context=context)
         terms = [[(f.expr, f.eval_method.value) for f in term.factors] for term in parsed.root]
+    except InputError:
+        raise
     except (FormulaicError, SyntaxError, AttributeError, ValueError, TypeError, RecursionError) as error:
         reason = str(error).splitlines()[0] if isinstance(error, FormulaicError) else "It is not a sum of terms."
+        if reason.startswith("Numeric literals"):
+            raise scaled from None
         raise InputError(
-            f"Cannot read {text.strip()!r} as part of a formula. {reason} "
+            f"Cannot read {text.strip()!r} as part of a formula. {names.restore(reason)} "
             "A name with spaces or symbols goes between back-ticks."
         ) from None
-    for term in terms:
-        if any(method == "literal" for _, method in term) and term != [("1", "literal")]:
-            raise InputError(f"A number cannot be part of a term in {text.strip()!r}. Use I(...) for arithmetic.")
-    sources = (tuple(Source(expr, method == "lookup") for expr, method in t if method != "literal") for t in terms)
+    if any(method == "literal" for term in terms if term != [("1", "literal")] for _, method in term):
+        raise scaled
+    sources = (tuple(names.source(expr, method) for expr, method in t if method != "literal") for t in terms)
     return tuple(sorted(sources, key=len))
+
+
+class _Placeholders:
+    """formulaic sends calls through Python's parser, which refuses `lambda` and turns the micro sign into mu."""
+
+    def __init__(self, text: str, available: tuple[str, ...]) -> None:
+        self.prefix, taken = "name_", " ".join((text, *available))
+        while self.prefix in taken:
+            self.prefix += "_"
+        self.given: dict[str, str] = {}
+        self.written: dict[str, tuple[str, str]] = {}
+
+    def mask(self, token: re.Match[str]) -> str:
+        name = token["quoted"] or token["word"]
+        if not name or token["word"] in _SYNTAX or (name.isascii() and name.isidentifier() and not iskeyword(name)):
+            return token[0]
+        placeholder = self.given.setdefault(name, f"{self.prefix}{len(self.given)}_")
+        self.written.setdefault(placeholder, (name, token[0]))
+        return placeholder
+
+    def restore(self, text: str) -> str:
+        return re.sub(rf"{self.prefix}\d+_", lambda found: self.written[found[0]][1], text)
+
+    def source(self, text: str, method: str) -> Source:
+        if method != "lookup":
+            return Source(self.restore(text), False)
+        return Source(self.written[text][0] if text in self.written else self.restore(text), True)
+
+
+def _work(root: Any, available: int) -> float:
+    """A bound on the terms that formulaic would write out, which it does before it removes repeats."""
+    nodes = [root]
+    for node in nodes:
+        nodes.extend(getattr(node, "args", ()))
+    counts: dict[int, float] = {}
+    for node in reversed(nodes):
+        symbol = node.operator.symbol if hasattr(node, "operator") else ""
+        sizes = [counts[id(arg)] for arg in getattr(node, "args", ())]
+        if symbol in ("^", "**") and str(getattr(node.args[1], "token", "")).isdecimal():
+            count = max(sizes[0], 2) ** min(int(node.args[1].token), 30)
+        elif symbol in ("*", ":"):
+            count = math.prod(sizes) + (sum(sizes) if symbol == "*" else 0)
+        else:
+            count = available if symbol == "." else sum(sizes) or 1
+        counts[id(node)] = min(count, 2 * MAX_TERMS)
+    return max(counts.values())
 
 
 def _refuse_bare_power(text: str) -> None:

@@ -7,7 +7,7 @@ needs only sums over rows, and leaves a well-behaved design uncopied.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy.linalg
@@ -38,6 +38,11 @@ class Basis:
     @staticmethod
     def unchanged(size: int) -> Basis:
         return Basis(size, np.arange(size), np.zeros(0, np.intp), np.zeros((size, 0)))
+
+    def extended(self, size: int, added: Sequence[slice]) -> Basis:
+        """This basis for a design that goes on to `size` columns, of which those `added` are kept as they are."""
+        kept = np.concatenate([self.kept, *(np.arange(span.start, span.stop) for span in added)])
+        return Basis(size, kept, self.replaced, np.pad(self.combinations, ((0, size - self.size), (0, 0))))
 
     def apply(self, design: Design) -> Design:
         if len(self.kept) == self.size and not len(self.replaced):

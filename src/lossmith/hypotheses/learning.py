@@ -26,7 +26,7 @@ from lossmith.hypotheses.features import (
 from lossmith.hypotheses.formula import Source
 from lossmith.hypotheses.smooths import re, s, te
 from lossmith.tables.columns import Labels, Level, Matrix
-from lossmith.tables.table import Table, looks_numeric
+from lossmith.tables.table import Table
 
 
 def learn(source: Source, table: Table) -> Feature:
@@ -49,7 +49,7 @@ def _learn(node: ast.expr, table: Table) -> Feature:
         if isinstance(column, Matrix):
             return Block(node.id, column.values.shape[1])
         if isinstance(column, Labels):
-            _refuse_stray_words(node.id, column, table)
+            table.require_labels(node.id)
             return Factor(node.id, column.present)
         return Plain(node.id, column.kind == "date")
     if isinstance(node, ast.Call) and called_name(node) in TRANSFORMS:
@@ -65,19 +65,6 @@ def scalar(node: ast.expr, table: Table) -> Scalar:
     if not isinstance(feature, Scalar):
         raise InputError(f"{ast.unparse(node)} does not give one number per row, so it cannot be used here.")
     return feature
-
-
-def _refuse_stray_words(name: str, column: Labels, table: Table) -> None:
-    if column.declared or not any(isinstance(level, str) and level[-1:].isdigit() for level in column.levels):
-        return
-    numeric = looks_numeric(column) & (column.counts > 0)
-    all_numeric = column.counts[numeric].sum() == len(column)
-    measured = any("." in str(column.levels[k]) for k in np.flatnonzero(numeric))
-    if 2 * column.counts[numeric].sum() > len(column) and (measured or not all_numeric):
-        try:
-            table.numbers(name)
-        except InputError as error:
-            raise InputError(f"{error} If its values are categories, write C({name}).") from None
 
 
 def _arithmetic(tree: ast.expr, table: Table) -> Arithmetic:

@@ -148,10 +148,13 @@ class LinearSweep:
         return np.concatenate([np.zeros(0), *(self.gradients[k][d.columns] for k, d in self.designs.items())])
 
     def hessian(self) -> Array:
-        spans = self.hypothesis.spans
         hessian = np.zeros((self.hypothesis.size,) * 2)
+        self.fill_hessian(hessian)
+        return hessian
+
+    def fill_hessian(self, hessian: Array) -> None:
+        spans = self.hypothesis.spans
         for (a, b), cross in self.crosses.items():
             hessian[spans[a], spans[b]] = block = cross.matrix()
             if a != b:
                 hessian[spans[b], spans[a]] = block.T
-        return hessian

@@ -60,20 +60,16 @@ def set_up(problem: Problem) -> Setup:
         raise InputError(f"The model has {size:,} coefficients; the limit is {MAX_COEFFICIENTS:,}. Use fewer terms.")
     compiled = batches.rows >= COMPILED_FROM_ROWS
     wanted = max(batches.rows // 128, _PILOT_ROWS, PILOT_ROWS_PER_COEFFICIENT * size)
-    pilot = batches.sample(wanted) if 4 * wanted <= batches.rows else batches
+    # A sample in which every column is well represented vouches for all rows, which then need no pass.
     bases = tuple(Basis.unchanged(len(encoder.names)) for encoder in encoders)
-    grams = [] if pilot is batches else [_mean_gram(pilot, j, compiled, basis) for j, basis in enumerate(bases)]
-    if not (grams and all(_represents(pilot.rows, g, e.is_level) for g, e in zip(grams, encoders, strict=True))):
+    pilot, grams = _pilot(batches, wanted, [encoder.is_level for encoder in encoders], compiled)
+    if pilot is batches:
         found = [
-            condition(functools.partial(_mean_gram, batches, j, compiled), e.is_level) for j, e in enumerate(encoders)
+            condition(functools.partial(mean_gram, batches, j, compiled), e.is_level) for j, e in enumerate(encoders)
         ]
         bases, grams = tuple(basis for basis, _ in found), [gram for _, gram in found]
         batches = batches.map(functools.partial(_in_bases, bases))
-        pilot = batches if pilot is problem.batches else batches.sample(wanted)
-        if pilot is not batches:
-            sampled = (_mean_gram(pilot, j, compiled, Basis.unchanged(len(gram))) for j, gram in enumerate(grams))
-            levels = (e.is_level[basis.kept] for e, basis in zip(encoders, bases, strict=True))
-            pilot = pilot if all(map(functools.partial(_represents, pilot.rows), sampled, levels)) else batches
+        pilot, _ = _pilot(batches, wanted, [e.is_level[b.kept] for e, b in zip(encoders, bases, strict=True)], compiled)
     is_level = tuple(encoder.is_level[basis.kept] for encoder, basis in zip(encoders, bases, strict=True))
     loss = RowLoss(problem.likelihood, problem.held, Linear(problem.slots, tuple(grams), is_level), compiled)
     objective = LikelihoodObjective(loss, batches)
@@ -81,7 +77,18 @@ def set_up(problem: Problem) -> Setup:
     return Setup(problem, bases, objective, small, np.zeros(objective.size), _dropped(problem, bases))
 
 
-def _mean_gram(batches: Batches[Batch], index: int, compiled: bool, basis: Basis) -> Array:
+def _pilot(
+    batches: Batches[Batch], wanted: int, is_level: list[Array], compiled: bool
+) -> tuple[Batches[Batch], list[Array]]:
+    """A sample that represents every column, with its Gram matrices; failing that, all the rows."""
+    if 4 * wanted > batches.rows:
+        return batches, []
+    sample = batches.sample(wanted)
+    grams = [mean_gram(sample, j, compiled, Basis.unchanged(len(marks))) for j, marks in enumerate(is_level)]
+    return (sample, grams) if all(map(functools.partial(_represents, sample.rows), grams, is_level)) else (batches, [])
+
+
+def mean_gram(batches: Batches[Batch], index: int, compiled: bool, basis: Basis) -> Array:
     def sums(batch: Batch) -> tuple[Array | None, float]:
         design = basis.apply(batch.designs[index]).compacted()
         with np.errstate(all="ignore"):

@@ -1,0 +1,205 @@
+"""Fitting a model that has smooths or group effects."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.errors import ConvergenceError, InputError, SeparationError, listed
+from lossmith.hypotheses.encoder import Encoder, Part, Product
+from lossmith.hypotheses.features import Factor
+from lossmith.hypotheses.smooths import Groups, Smooth
+from lossmith.model import diagnosis
+from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.fitting import assemble
+from lossmith.model.problem import Problem, encode
+from lossmith.model.scale import scale_tilt
+from lossmith.model.smooth_posterior import describe
+from lossmith.model.smooth_setup import Mixed, SmoothSetup, set_up_smooths
+from lossmith.model.starts import start_values
+from lossmith.solvers import smoothness
+from lossmith.solvers.arrow import Arrow
+from lossmith.solvers.curvature import Curvature
+from lossmith.solvers.objective import Solution, Stop
+from lossmith.solvers.smoothness import Posterior, Priors
+from lossmith.tables.batches import Batches
+
+_SAMPLE_ROWS, _CHECKED_ROWS, _POOLED = 3_000, 10_000, 5
+# A smooth is given more splines when its residuals show a pattern of this many standard deviations,
+# until one curve would have more coefficients than this (by margins), or all its curves together.
+_PATTERN, _MOST_GROWN, _MOST_GROWN_IN_ALL = 4.0, {1: 160, 2: 600}, 1_200
+
+
+def fit_smooths(problem: Problem) -> Model:
+    """The posterior mode, with the strength of each prior chosen by marginal likelihood."""
+    _refuse_single_rows(problem)
+    while True:
+        setup = set_up_smooths(problem)
+        posterior, solution = _choose(setup)
+        encoders = _grown(setup, solution.point) if solution.succeeded else problem.encoders
+        if encoders == problem.encoders:
+            return _finish(setup, posterior, solution)
+        batch = encode(problem.table, problem.family, problem.inputs, encoders)
+        problem = dataclasses.replace(problem, encoders=encoders, batches=Batches([batch]))
+
+
+def _refuse_single_rows(problem: Problem) -> None:
+    if problem.family.domain.discrete or len(problem.likelihood.free) < 2 or problem.slots[0] is None:
+        return
+    for part, span in problem.encoders[problem.slots[0]].penalised:
+        is_intercept = isinstance(part.feature, Groups) and part.feature.by is None
+        if is_intercept and span.stop - span.start == problem.batches.rows:
+            raise InputError(f"{part.label} has one row in each group, so it cannot be told from noise. Leave it out.")
+
+
+def _cold_start(setup: SmoothSetup) -> Array:
+    start = np.zeros(len(setup.owners))
+    start[setup.plain_places] = start_values(setup.plain.pilot)
+    return start
+
+
+def _choose(setup: SmoothSetup) -> tuple[Posterior, Solution]:
+    objective, parameters, cold = setup.objective, setup.whole.problem.family.parameters, _cold_start(setup)
+    leading = np.array([p.option == parameters[0].option for p in parameters])[setup.owners]
+    tilt = functools.partial(_tilt, setup, objective.raw.batches.sample(_SAMPLE_ROWS))
+    priors = Priors(setup.roughness, len(setup.hypothesis.runs), leading, tilt)
+    wanted = max(_SAMPLE_ROWS, 20 * len(cold), setup.plain.pilot.rows)
+    has_levels = any(isinstance(p.feature, Groups) or isinstance(p.feature.by, Factor) for p in setup.pieces)
+    if 4 * wanted <= objective.rows and not has_levels:
+        sample = Mixed(objective.raw.sample(wanted), objective.mixing)
+        _, rough = smoothness.choose(sample, priors, smoothness.first_guess(sample, priors, cold), settled=1)
+        warm = objective.evaluate(rough.point, 2)
+        if warm.is_finite and warm.value / objective.weight < sample.evaluate(cold, 0).value / sample.weight:
+            return smoothness.choose(objective, priors, rough.point, is_near=True)
+    return smoothness.choose(objective, priors, smoothness.first_guess(objective, priors, cold))
+
+
+def _tilt(setup: SmoothSetup, sample: Batches, point: Array, degrees: Array) -> Array:
+    raw = setup.objective.to_raw(point)
+    tilt, used = np.zeros(len(point)), float(degrees[setup.owners == 0].sum())
+    on_raw = scale_tilt(setup.objective.raw.loss, sample, raw, used)
+    for k, span in setup.plain.hypothesis.spans.items():
+        tilt[setup.plain_places[span]] = on_raw[setup.hypothesis.spans[k]][: span.stop - span.start]
+    return tilt
+
+
+def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:
+    """The encoders, with more splines for each smooth whose residuals still have a pattern in its variables."""
+    problem = setup.whole.problem
+    growing = dict.fromkeys(
+        (piece.predictor, piece.feature)
+        for piece in setup.pieces
+        if isinstance(piece.feature, Smooth) and piece.feature.grows
+    )
+    if not growing:
+        return problem.encoders
+    table = problem.table
+    if table.rows > _CHECKED_ROWS:
+        table = table.take(np.sort(np.random.default_rng(0).choice(table.rows, _CHECKED_ROWS, replace=False)))
+    batch = setup.layout(encode(table, problem.family, problem.inputs, problem.encoders))
+    _, scores, _ = setup.objective.raw.loss.by_row(setup.objective.to_raw(point), 2, batch)
+    finer = {}
+    for k, smooth in growing:
+        # What the mean misses shows in every other parameter too, so the mean grows first.
+        if (k == 0 or not any(j == 0 for j, _ in finer)) and _pattern(
+            smooth.finer(table, 4).matrix(table), scores[k]
+        ) > _PATTERN:
+            grown = smooth.finer(problem.table, 2)
+            in_all = grown.size * len(grown.curves(""))
+            if smooth.size < grown.size <= _MOST_GROWN[len(grown.margins)] and in_all <= _MOST_GROWN_IN_ALL:
+                finer[k, smooth] = grown
+    encoders = list(problem.encoders)
+    for (k, smooth), grown in finer.items():
+        slot = setup.hypothesis.used[k]
+        products = encoders[slot].products
+        encoders[slot] = Encoder(
+            tuple(
+                Product((Part(p.term, grown),)) if p.is_penalised and p.parts[0].feature == smooth else p
+                for p in products
+            )
+        )
+    return tuple(encoders)
+
+
+def _pattern(splines: Array, scores: Array) -> float:
+    """By how many standard deviations the sums of scores between the knots of these splines are too large."""
+    cells, scores = splines.indices[splines.indptr[:-1]], scores * splines.sum(axis=1)
+    _, cells, counts = np.unique(cells, return_inverse=True, return_counts=True)
+    # A few skewed scores misjudge their own variance, so it is pooled with that of the cells around them.
+    around = np.ones(2 * _POOLED + 1)
+    squares, rows = (np.convolve(part, around)[_POOLED:-_POOLED] for part in (np.bincount(cells, scores**2), counts))
+    used = squares > 0
+    ratios = np.bincount(cells, scores)[used] ** 2 / (counts * squares / rows)[used]
+    return float((ratios - 1).sum() / np.sqrt(2 * max(len(ratios), 1)))
+
+
+def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model:
+    point, solution = chosen.point, chosen
+    if chosen.succeeded:
+        if len(constraints := _constraints(setup)):
+            posterior, point = smoothness.confine(posterior, point, constraints)
+        solution = posterior.minimise(point, 1e-7)
+    if not solution.succeeded:
+        raise _failure(setup, solution)
+    # The last step is too short to change the curvature, which is known at the point before it.
+    before = solution.point - solution.step if solution.stop is Stop.CONVERGED else solution.point
+    before = point if np.allclose(before, point, rtol=1e-12, atol=0) else before
+    free = dataclasses.replace(posterior, walls=np.zeros((0, 0)))
+    arrow, found = Arrow(free.evaluate(before, 2).hessian, free.runs), setup.objective.evaluate(before, 2)
+    loss = found.value + float(found.gradient @ (solution.point - before))
+    undetermined, notes = _boundaries(setup, solution, arrow)
+    degrees = posterior.degrees(before)
+    predictors, covariance, undetermined = describe(setup, free, arrow, before, solution.point, degrees, undetermined)
+    uncertainty = Uncertainty(covariance, undetermined, "Bayesian, given the smoothness chosen by marginal likelihood")
+    model = assemble(setup.plain, solution.point[setup.plain_places], [*chosen.history, loss], uncertainty, notes)
+    training = Training(setup.whole, setup.objective.to_raw(solution.point))
+    return dataclasses.replace(model, predictors=predictors, degrees_of_freedom=float(degrees.sum()), training=training)
+
+
+def _constraints(setup: SmoothSetup) -> Array:
+    """Rows whose products with the shared coefficients may not be negative: a spline rises where its coefficients do."""
+    mixing = setup.objective.mixing
+    rows = [np.zeros((0, mixing.shape[1]))]
+    for piece in setup.pieces:
+        if isinstance(piece.feature, Smooth) and piece.feature.direction:
+            rows.append(piece.feature.direction * np.diff(np.eye(piece.feature.size), axis=0) @ mixing[piece.raw])
+    return np.concatenate(rows)
+
+
+def _on_plain(setup: SmoothSetup, solution: Solution) -> Solution:
+    places = setup.plain_places
+    return dataclasses.replace(solution, point=solution.point[places], step=solution.step[places])
+
+
+def _boundaries(setup: SmoothSetup, solution: Solution, arrow: Arrow) -> tuple[Array, list[str]]:
+    if solution.stop is Stop.BOUNDARY:
+        _refuse_separation(setup, solution, solution.step, 0.02)
+    places, plain = setup.plain_places, _on_plain(setup, solution)
+    information = Curvature(arrow.covariance[np.ix_(places, places)]).inverse()
+    return diagnosis.boundaries(setup.plain, dataclasses.replace(plain, curvature=Curvature(information)))
+
+
+def _refuse_separation(setup: SmoothSetup, solution: Solution, change: Array, far: float) -> None:
+    problem, raw = setup.whole.problem, setup.objective.to_raw(change)
+    if not problem.family.domain.discrete or setup.owners.size == 0:
+        return
+    parameters = problem.family.parameters
+    guilty = [
+        piece.label
+        for piece in setup.pieces
+        if parameters[piece.predictor].option == parameters[0].option and np.ptp(raw[piece.raw]) > far
+    ]
+    if guilty and (solution.stop is not Stop.BOUNDARY or solution.value < 1e-6 * setup.objective.weight):
+        raise SeparationError(
+            f"Separation: {listed(dict.fromkeys(guilty))} can predict {listed(problem.inputs.labels)} perfectly for some "
+            "or all rows, so no finite estimate exists. Leave that term out, or gather rows where the outcomes overlap.",
+            diagnosis.last_iterate(setup.plain, solution.point[setup.plain_places]),
+        )
+
+
+def _failure(setup: SmoothSetup, solution: Solution) -> ConvergenceError:
+    _refuse_separation(setup, solution, solution.point, 100)
+    return diagnosis.failure(setup.plain, _cold_start(setup)[setup.plain_places], _on_plain(setup, solution))

@@ -1,0 +1,169 @@
+"""Going back to the training rows: that they are still the same, and the best fit to them under a constraint."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.linalg
+
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.hypotheses.linear import Linear
+from lossmith.model.fitted import Model, Training
+from lossmith.model.problem import Batch
+from lossmith.model.propagation import Jacobians, require_uncertainty
+from lossmith.model.starts import start_values
+from lossmith.solvers import newton
+from lossmith.solvers.objective import Evaluation, Objective, Solution, Stop
+from lossmith.tables.batches import Batches
+
+_EPS = float(np.finfo(float).eps)
+
+
+def revisited(model: Model, purpose: str) -> Training:
+    """The training rows of a fit that has standard errors and no shrinkage, once known to be as they were."""
+    require_uncertainty(model)
+    if model.predictors.is_penalised:
+        raise InputError(
+            f"{purpose} does not hold for a fit with smooths, group effects or a ridge, which are shrunk. Use its "
+            "default errors and confidence_band, or write bs(x, df=5) for a spline without a penalty."
+        )
+    training = model.require_training(purpose)
+    if not math.isfinite(model.log_likelihood):
+        raise InputError(f"{purpose} needs some noise, and the residuals of this fit are all zero.")
+    objective = training.setup.objective
+    loss, rounding = objective.batches.total(functools.partial(_loss_and_rounding, training))
+    if not abs(loss + model.log_likelihood) <= rounding + 1e-4 * objective.weight / objective.rows:
+        raise InputError(
+            f"{purpose} needs the training rows, which are not copied and have been changed since the fit. "
+            "Fit it again, to a copy if they are to change again."
+        )
+    return training
+
+
+def _loss_and_rounding(training: Training, batch: Batch) -> tuple[float, float]:
+    losses, slopes, _ = training.setup.objective.loss.by_row(training.point, 1, batch)
+    rounding = 1e-11 * float(np.abs(losses).sum())
+    if 0 in slopes and not training.setup.problem.likelihood.unit_free[0]:
+        # A response far from zero leaves few digits for its residual.
+        rounding += 64 * _EPS * float(np.abs(slopes[0]) @ np.abs(batch.data[0]))
+    return float(losses.sum()), rounding
+
+
+def only_batch(batches: Batches[Batch], purpose: str) -> Batch:
+    if type(batches) is not Batches or len(batches.batches) != 1:
+        raise InputError(f"{purpose} needs the training rows in memory. Fit them as a table.")
+    return batches.batches[0]
+
+
+def training_jacobians(model: Model, training: Training, batch: Batch) -> Jacobians:
+    hypothesis = training.setup.hypothesis
+    if type(hypothesis) is not Linear:
+        return model.predictors.jacobians(training.setup.problem.table)
+    return {k: (span, batch.designs[hypothesis.used[k]]) for k, span in hypothesis.spans.items()}
+
+
+def is_firth(model: Model) -> bool:
+    return model.recipe.methods.get("penalty") == "firth"
+
+
+class _Subspace:
+    """An objective at `base + directions @ u`, as a function of u."""
+
+    def __init__(self, objective: Objective, base: Array, directions: Array) -> None:
+        self.objective, self.base, self.directions = objective, base, directions
+        self.rows, self.weight = objective.rows, objective.weight
+
+    def evaluate(self, point: Array, order: int) -> Evaluation:
+        found, directions = self.objective.evaluate(self.base + self.directions @ point, order), self.directions
+        with np.errstate(all="ignore"):
+            gradient = found.gradient @ directions if order >= 1 else found.gradient
+            hessian = directions.T @ found.hessian @ directions if order >= 2 else found.hessian
+        return Evaluation(found.value, gradient, hessian)
+
+    def reach(self, step: Array) -> float:
+        return self.objective.reach(self.directions @ step)
+
+    def drift(self, step: Array) -> float:
+        return self.objective.drift(self.directions @ step)
+
+
+def optimise_within(objective: Objective, base: Array, directions: Array) -> Solution:
+    found = newton.minimise(_Subspace(objective, base, directions), np.zeros(directions.shape[1]), tolerance=1e-10)
+    return dataclasses.replace(found, point=base + directions @ found.point)
+
+
+@dataclass(frozen=True, eq=False)
+class Refits:
+    """The fit made again with some coefficients fixed. They are numbered in the order of `model.coefficients`."""
+
+    model: Model
+    training: Training
+
+    @cached_property
+    def objective(self) -> Objective:
+        from lossmith.model.firth import Jeffreys
+
+        return Jeffreys(self.training.setup.objective) if is_firth(self.model) else self.training.setup.objective
+
+    @cached_property
+    def best(self) -> float:
+        return self.objective.evaluate(self.training.point, 0).value
+
+    @cached_property
+    def estimates(self) -> Array:
+        return np.array([value for values in self.model.coefficients.values() for value in values.values()])
+
+    @cached_property
+    def _expansion(self) -> Array:
+        return expansion(self.model)
+
+    @cached_property
+    def _cold_start(self) -> Array:
+        setup = self.training.setup
+        return start_values(setup.pilot) if type(setup.hypothesis) is Linear else self.training.point
+
+    def fixing(self, fixed: Array, values: Array, near: Array | None = None) -> Solution | None:
+        """The optimum with the coefficients `fixed` at `values`, or None if none is found. It may lie `near`."""
+        uncertainty, point = require_uncertainty(self.model), self.training.point
+        constraints = self._expansion[fixed]
+        # Each constraint is solved for the solver's coefficient that matters most to it.
+        errors = np.sqrt(np.abs(uncertainty.covariance.diagonal()))
+        order = scipy.linalg.qr(constraints * np.where(errors > 0, errors, 1), mode="r", pivoting=True)[1]
+        bound, free = order[: len(fixed)], np.sort(order[len(fixed) :])
+        directions = np.eye(len(point))[:, free]
+        directions[bound] = -np.linalg.solve(constraints[:, bound], constraints[:, free])
+
+        def shortfall(start: Array) -> Array:
+            return values - self.estimates[fixed] - constraints @ (start - point)
+
+        def placed(start: Array) -> Array:
+            start = start.copy()
+            start[bound] += np.linalg.solve(constraints[:, bound], shortfall(start))
+            return start
+
+        warm, pulls = point if near is None else near, uncertainty.covariance @ constraints.T
+        predicted = warm + pulls @ np.linalg.lstsq(constraints @ pulls, shortfall(warm))[0]
+        starts = [placed(start) for start in (predicted, warm, self._cold_start)]
+        losses = np.array([self.objective.evaluate(start, 0).value for start in starts])
+        best = None
+        for start in (starts[j] for j in np.argsort(losses) if np.isfinite(losses[j])):
+            found = optimise_within(self.objective, start, directions)
+            if found.succeeded and (best is None or found.value < best.value):
+                best = found
+            # A start on the plateau of a boundary cannot leave it, so then every start is tried.
+            if found.stop is Stop.CONVERGED and not uncertainty.undetermined.any():
+                break
+        return best
+
+
+def expansion(model: Model) -> Array:
+    """The slopes of the named coefficients in the solver's, a row for each."""
+    predictors = model.predictors
+    blocks = (predictors.expand(k, np.eye(span.stop - span.start)) for k, span in predictors.spans.items())
+    return scipy.linalg.block_diag(np.zeros((0, 0)), *blocks)

@@ -12,7 +12,7 @@ import scipy.special
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.model.distribution import Distribution
-from lossmith.model.fitted import Model, Uncertainty
+from lossmith.model.fitted import Model
 from lossmith.model.propagation import Estimate, critical_value, limits_by_row, moved, require_uncertainty
 from lossmith.tables.table import Table
 
@@ -22,10 +22,10 @@ _MONOTONE_LINKS = ("identity", "log", "logit", "probit", "cloglog", "softplus")
 
 
 def confidence_band(
-    model: Model, table: Table, of: str | float = "mean", level: float = 0.95, uncertainty: Uncertainty | None = None
+    model: Model, table: Table, of: str | float = "mean", level: float = 0.95
 ) -> tuple[Array, Array]:
     """Pointwise limits for "mean", a parameter by name, or the quantile at the probability `of`."""
-    uncertainty = uncertainty or require_uncertainty(model)
+    uncertainty = require_uncertainty(model)
     reach, names = critical_value(level, uncertainty.residual_degrees), [p.name for p in model.family.parameters]
     if of == "mean":
         limits = functools.partial(_band, lambda distribution: distribution.mean(), reach)

@@ -1,0 +1,123 @@
+"""The parametric bootstrap: the model fitted again to responses that were drawn from itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from lossmith.arrays import Array
+from lossmith.errors import ConvergenceError, InputError, LossmithError, warn
+from lossmith.model.covariance import coefficient_index
+from lossmith.model.distribution import Distribution
+from lossmith.model.firth import fit_firth
+from lossmith.model.fitted import ByParameter, Model
+from lossmith.model.fitting import fit_setup
+from lossmith.model.problem import Batch, Problem
+from lossmith.model.profile import Intervals
+from lossmith.model.propagation import at_rows, critical_value
+from lossmith.model.revisit import is_firth, only_batch, revisited
+from lossmith.model.setup import set_up
+from lossmith.tables.batches import Batches
+from lossmith.threads import single_threaded_blas
+
+_PURPOSE = "The bootstrap"
+_MAX_OBSERVATIONS = 20_000_000
+_UNKNOWN_CENSORING = {
+    "event": "when the rows that had their event would have been censored",
+    "upper": "into which intervals other responses would have fallen",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Bootstrap:
+    """`draws` has a row per replicate and a column per coefficient. `failures` counts the replicates left out.
+
+    A coefficient that ran to a boundary is infinite in that replicate.
+    """
+
+    draws: pd.DataFrame
+    failures: int
+
+    def __repr__(self) -> str:
+        return f"<bootstrap of {self.draws.shape[1]} coefficients: {len(self.draws):,} replicates>"
+
+    def std_errors(self) -> ByParameter:
+        """The standard deviation of each coefficient's draws, which is NaN if some of them are infinite."""
+        errors = ByParameter()
+        for (parameter, name), draws in self.draws.items():
+            errors.setdefault(parameter, {})[name] = float(draws.std()) if np.isfinite(draws).all() else math.nan
+        return errors
+
+    def intervals(self, level: float = 0.95) -> Intervals:
+        """The central share `level` of each coefficient's draws."""
+        critical_value(level)
+        outside, intervals = max(round((len(self.draws) + 1) * (1 - level) / 2) - 1, 0), Intervals()
+        for (parameter, name), draws in self.draws.items():
+            ordered = np.sort(draws.to_numpy())
+            intervals.setdefault(parameter, {})[name] = (float(ordered[outside]), float(ordered[-1 - outside]))
+        return intervals
+
+
+def bootstrap(model: Model, replicates: int, seed: int | None) -> Bootstrap:
+    if not isinstance(replicates, numbers.Integral) or replicates < 2:
+        raise InputError(f"replicates must be a whole number from 2, such as 999, and is {replicates!r}.")
+    problem = revisited(model, _PURPOSE).setup.problem
+    for option in _UNKNOWN_CENSORING.keys() & model.recipe.sources.keys():
+        raise InputError(
+            f"The bootstrap cannot repeat the censoring that `{option}` records: the data do not say "
+            f"{_UNKNOWN_CENSORING[option]}. Use profile intervals."
+        )
+    batch, truth = _one_row_each(only_batch(problem.batches, _PURPOSE), model.distribution(problem.table))
+    random, index, draws = np.random.default_rng(seed), coefficient_index(model), []
+    with single_threaded_blas():
+        for _ in range(replicates):
+            drawn = dataclasses.replace(batch, data=_drawn_data(model, batch, truth, random))
+            try:
+                draws.append(_coefficients(_fit(model, dataclasses.replace(problem, batches=Batches([drawn])))))
+            except LossmithError as error:
+                cause = error
+    failures = replicates - len(draws)
+    if 2 * failures >= replicates:
+        raise ConvergenceError(f"{failures} of {replicates} replicates could not be fitted. The last said: {cause}")
+    if failures:
+        warn(f"{failures} of {replicates} replicates could not be fitted and are left out. The last said: {cause}")
+    return Bootstrap(pd.DataFrame(np.array(draws), columns=index), failures)
+
+
+def _fit(model: Model, problem: Problem) -> Model:
+    return (fit_firth if is_firth(model) else fit_setup)(set_up(problem))
+
+
+def _one_row_each(batch: Batch, truth: Distribution) -> tuple[Batch, Distribution]:
+    """A row of weight w stands for w observations, and each gets a response of its own."""
+    if batch.weights is None:
+        return batch, truth
+    if (batch.weights != np.round(batch.weights)).any() or batch.weight > _MAX_OBSERVATIONS:
+        raise InputError(
+            "The bootstrap draws a response for each observation, so the weights must be whole numbers that add up "
+            f"to at most {_MAX_OBSERVATIONS:,}. Use profile intervals or robust errors."
+        )
+    rows = np.repeat(np.arange(batch.rows), batch.weights.astype(int))
+    return dataclasses.replace(batch.take(rows), weights=None), at_rows(truth, rows)
+
+
+def _drawn_data(model: Model, batch: Batch, truth: Distribution, random: np.random.Generator) -> tuple[Array, ...]:
+    count = len(model.family.responses)
+    known = dict(zip((each.name for each in model.family.known), batch.data[count:], strict=True))
+    if model.family.support == "classes":
+        y = (random.random((batch.rows, 1)) > truth.mean().cumsum(axis=1)[:, :-1]).sum(axis=1).astype(float)
+    else:
+        y = np.asarray(truth.sample(seed=random), dtype=float)
+    y = np.clip(y, known.get("censor_below", -np.inf), known.get("censor_above", np.inf))
+    return (*(y.T if count > 1 else [y]), *known.values())
+
+
+def _coefficients(model: Model) -> Array:
+    values = np.array([value for values in model.coefficients.values() for value in values.values()])
+    lost = np.zeros(len(values), dtype=bool) if model.uncertainty is None else model.uncertainty.undetermined
+    return np.where(lost, np.copysign(np.inf, values), values)

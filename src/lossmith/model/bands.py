@@ -21,9 +21,7 @@ Quantity = Callable[[Distribution], Array]
 _MONOTONE_LINKS = ("identity", "log", "logit", "probit", "cloglog", "softplus")
 
 
-def confidence_band(
-    model: Model, table: Table, of: str | float = "mean", level: float = 0.95
-) -> tuple[Array, Array]:
+def confidence_band(model: Model, table: Table, of: str | float = "mean", level: float = 0.95) -> tuple[Array, Array]:
     """Pointwise limits for "mean", a parameter by name, or the quantile at the probability `of`."""
     uncertainty = require_uncertainty(model)
     reach, names = critical_value(level, uncertainty.residual_degrees), [p.name for p in model.family.parameters]

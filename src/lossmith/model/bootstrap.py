@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr, ndtri
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, LossmithError, warn
@@ -41,6 +42,7 @@ class Bootstrap:
     """
 
     draws: pd.DataFrame
+    estimates: Array
     failures: int
 
     def __repr__(self) -> str:
@@ -54,12 +56,14 @@ class Bootstrap:
         return errors
 
     def intervals(self, level: float = 0.95) -> Intervals:
-        """The central share `level` of each coefficient's draws."""
-        critical_value(level)
-        outside, intervals = max(round((len(self.draws) + 1) * (1 - level) / 2) - 1, 0), Intervals()
-        for (parameter, name), draws in self.draws.items():
+        """Percentile intervals, corrected for the bias that the draws show about the estimate."""
+        reach, count, intervals = critical_value(level), len(self.draws), Intervals()
+        for ((parameter, name), draws), estimate in zip(self.draws.items(), self.estimates, strict=True):
             ordered = np.sort(draws.to_numpy())
-            intervals.setdefault(parameter, {})[name] = (float(ordered[outside]), float(ordered[-1 - outside]))
+            below = ((ordered < estimate).sum() + (ordered == estimate).sum() / 2 + 0.5) / (count + 1)
+            places = np.round((count + 1) * ndtr(2 * ndtri(below) + np.array([-reach, reach]))).astype(int)
+            lower, upper = ordered[np.clip(places, 1, count) - 1].tolist()
+            intervals.setdefault(parameter, {})[name] = (lower, upper)
         return intervals
 
 
@@ -86,7 +90,7 @@ def bootstrap(model: Model, replicates: int, seed: int | None) -> Bootstrap:
         raise ConvergenceError(f"{failures} of {replicates} replicates could not be fitted. The last said: {cause}")
     if failures:
         warn(f"{failures} of {replicates} replicates could not be fitted and are left out. The last said: {cause}")
-    return Bootstrap(pd.DataFrame(np.array(draws), columns=index), failures)
+    return Bootstrap(pd.DataFrame(np.array(draws), columns=index), _coefficients(model), failures)
 
 
 def _fit(model: Model, problem: Problem) -> Model:

@@ -207,5 +207,7 @@ def _cluster_codes(table: Table, cluster: Any) -> Array:
     if not codes.any():
         raise InputError(f"Every row is in the same cluster of {name!r}. Errors by cluster need at least two.")
     if codes.max() < 9:
-        warn(f"With only {codes.max() + 1} clusters of {name!r}, the standard errors are rough and tend to be too small.")
+        warn(
+            f"With only {codes.max() + 1} clusters of {name!r}, the standard errors are rough and tend to be too small."
+        )
     return codes

@@ -68,7 +68,12 @@ class Jeffreys:
 
     def __init__(self, objective: LikelihoodObjective) -> None:
         self.objective, self.likelihood = objective, objective.loss.likelihood
-        self.rows, self.weight, self.reach, self.drift = objective.rows, objective.weight, objective.reach, objective.drift
+        self.rows, self.weight, self.reach, self.drift = (
+            objective.rows,
+            objective.weight,
+            objective.reach,
+            objective.drift,
+        )
         self.spans, self.size = list(objective.loss.hypothesis.spans.values()), objective.size
 
     def information(self, point: Array) -> Array:
@@ -137,7 +142,9 @@ class Jeffreys:
             yield part, list(designs.values()), predictors
 
     def _crossed(self, designs: Sequence[Array], by_row: Array) -> Array:
-        return np.block([[x.T @ (by_row[a, b, :, None] * z) for b, z in enumerate(designs)] for a, x in enumerate(designs)])
+        return np.block(
+            [[x.T @ (by_row[a, b, :, None] * z) for b, z in enumerate(designs)] for a, x in enumerate(designs)]
+        )
 
     def _by_row(self, batch: Batch, predictors: Sequence[Array], moves: Mapping[int, float]) -> Array:
         """Each row's weighted information on each pair of free predictors, after some have been moved."""

@@ -1,0 +1,190 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import lossmith as ls
+from lossmith.model import covariance
+
+smf = pytest.importorskip("statsmodels.formula.api")
+sm = pytest.importorskip("statsmodels.api")
+
+
+def rows_of(seed, count=240):
+    rng = np.random.default_rng(seed)
+    x, firm = rng.normal(size=count), rng.integers(20, size=count)
+    eta = 0.5 + 0.4 * x + 0.4 * rng.normal(size=20)[firm]
+    columns = {
+        "x": x,
+        "g": rng.choice(list("abc"), count),
+        "firm": firm,
+        "w": rng.integers(1, 4, count),
+        "real": eta + np.exp(0.4 * x) * rng.normal(size=count),
+        "amount": rng.gamma(3, np.exp(eta) / 3),
+        "visits": rng.poisson(np.exp(eta) * rng.gamma(2, 1, count)),
+        "yes": (rng.logistic(size=count) < eta).astype(int),
+    }
+    return pd.DataFrame(columns)
+
+
+@pytest.fixture
+def rows():
+    return rows_of(0)
+
+
+def errors(fit, *kind, **options):
+    return list(fit.std_errors(*kind, **options)["mu"].values())
+
+
+def in_our_order(theirs, fit):
+    return theirs[list(fit.coefficients["mu"])]
+
+
+def gamma_glm(formula, rows):
+    return smf.glm(formula, rows, family=sm.families.Gamma(sm.families.links.Log()))
+
+
+PEERS = {
+    "gaussian": ("real", {}, smf.ols),
+    "poisson": ("visits", {}, smf.poisson),
+    "bernoulli": ("yes", {}, smf.logit),
+    "binary": ("yes", {"link": "probit"}, smf.probit),
+    "negative_binomial": ("visits", {}, smf.negativebinomial),
+    "gamma": ("amount", {}, gamma_glm),
+}
+
+
+@pytest.mark.parametrize("family", PEERS)
+@pytest.mark.parametrize("clustered", [False, True])
+def test_sandwich_errors_match_statsmodels(rows, family, clustered):
+    response, options, peer = PEERS[family]
+    formula, cluster = f"{response} ~ x + g", "firm" if clustered else None
+    fit = ls.fit(formula, rows, family, **options)
+    asked = {"cov_type": "cluster", "cov_kwds": {"groups": rows.firm}} if clustered else {"cov_type": "HC0"}
+    if family != "gaussian":
+        asked |= {"method": "newton", "disp": 0, "start_params": peer(formula, rows).fit(disp=0).params}
+    theirs = peer(formula, rows).fit(**asked)
+    assert_allclose(errors(fit, "robust", cluster=cluster), in_our_order(theirs.bse, fit), rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["HC0", "HC1", "hc3"])
+def test_each_correction_matches_statsmodels_for_least_squares(rows, kind):
+    fit, theirs = ls.fit("real ~ x + g", rows), smf.ols("real ~ x + g", rows).fit(cov_type=kind.upper())
+    assert_allclose(errors(fit, kind), in_our_order(theirs.bse, fit), rtol=1e-9)
+    assert_allclose(fit.covariance(kind).loc["mu", "mu"].loc["x", "g[T.b]"], theirs.cov_params().loc["x", "g[T.b]"])
+
+
+def test_hc3_of_a_logit_divides_scores_by_one_less_leverage(rows):
+    theirs = smf.glm("yes ~ x", rows, family=sm.families.Binomial()).fit(tol=1e-13)
+    scores = theirs.model.score_obs(theirs.params) / (1 - theirs.get_hat_matrix_diag())[:, None]
+    expected = theirs.cov_params().to_numpy() @ scores.T
+    assert_allclose(ls.fit("yes ~ x", rows, "bernoulli").covariance("HC3"), expected @ expected.T, rtol=1e-6)
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 1000), st.sampled_from([("HC0", None), ("HC1", None), ("HC3", None), (None, "firm")]))
+def test_weights_act_as_repeated_rows(seed, choice):
+    rows, (kind, cluster) = rows_of(seed), choice
+    weighted = ls.fit("amount ~ x + g", rows, "gamma", sigma="~ x", weights="w")
+    repeated = ls.fit("amount ~ x + g", rows.loc[rows.index.repeat(rows.w)], "gamma", sigma="~ x")
+    assert_allclose(weighted.covariance(kind, cluster=cluster), repeated.covariance(kind, cluster=cluster), atol=1e-9)
+
+
+@settings(max_examples=12)
+@given(st.integers(-9, 9), st.sampled_from([0, 1e4, 1e9]), st.sampled_from(["gaussian", "student_t"]))
+def test_robust_errors_follow_the_units_and_ignore_an_offset(power, offset, family):
+    rows = rows_of(1)
+    changed = rows.assign(real=rows.real * 10.0**power, x=rows.x + offset)
+    plain, other = (ls.fit("real ~ x", table, family).std_errors("HC3")["mu"]["x"] for table in (rows, changed))
+    assert other == pytest.approx(plain * 10.0**power, rel=1e-5)
+
+
+def test_clusters_follow_their_rows_when_some_are_dropped(rows):
+    rows.loc[[3, 50], "x"], rows.loc[7, "w"] = np.nan, 0
+    kept = rows.drop(index=[3, 7, 50])
+    expected = errors(ls.fit("real ~ x", kept, weights="w"), cluster="firm")
+    with pytest.warns(ls.LossmithWarning, match="Dropped 2"):
+        fit = ls.fit("real ~ x", rows, weights="w")
+    for cluster in ("firm", rows.firm, kept.firm, [f"f{k}" for k in rows.firm], rows.firm.to_numpy() + 2**60):
+        assert_allclose(errors(fit, cluster=cluster), expected)
+    with pytest.raises(ls.InputError, match="5 values for 240 rows"):
+        fit.std_errors(cluster=[1, 2, 3, 4, 5])
+
+
+def test_clusters_that_straddle_chunks(rows, monkeypatch):
+    fit = ls.fit("real ~ x", rows)
+    whole = fit.covariance(cluster="firm")
+    monkeypatch.setattr(covariance, "CHUNK_CELLS", 1)
+    assert_allclose(fit.covariance(cluster="firm"), whole)
+
+
+def test_tests_by_cluster_use_t_on_their_number(rows):
+    theirs = smf.ols("real ~ x", rows).fit(cov_type="cluster", cov_kwds={"groups": rows.firm}, use_t=True)
+    assert_allclose(
+        ls.fit("real ~ x", rows).coefficient_intervals(cluster="firm")["mu"]["x"], theirs.conf_int().loc["x"]
+    )
+
+
+def test_bad_choices_are_named(rows):
+    fit = ls.fit("real ~ x", rows.assign(one=1, gap=rows.firm.where(rows.index != 4)))
+    for options, words in [
+        ({"kind": "robuts"}, "Did you mean 'robust'"),
+        ({"kind": "HC3", "cluster": "firm"}, "'HC1', the default"),
+        ({"cluster": "frim"}, "Did you mean 'firm'"),
+        ({"cluster": "one"}, "at least two"),
+        ({"cluster": "gap"}, "missing in row 4"),
+    ]:
+        with pytest.raises(ls.InputError, match=words):
+            fit.std_errors(**options)
+    with pytest.warns(ls.LossmithWarning, match="only 3 clusters"):
+        fit.std_errors(cluster="g")
+    with pytest.raises(ls.InputError, match="row 0 .* alone settles"):
+        ls.fit("real ~ g", rows.assign(g=["z", *rows.g[1:]])).std_errors("HC3")
+
+
+def test_changed_rows_are_noticed_or_do_no_harm(rng):
+    X = rng.normal(size=(30_000, 10))
+    y = X[:, 0] + rng.normal(size=len(X))
+    for array in (X, y):
+        fit = ls.fit_arrays(X, y)
+        fit.std_errors("robust")
+        array[17] += 1
+        with pytest.raises(ls.InputError, match="changed since the fit"):
+            fit.std_errors("robust")
+
+
+def test_sorting_the_table_after_the_fit_leaves_clusters_aligned(rows):
+    expected, fit = errors(ls.fit("real ~ x", rows), cluster="firm"), ls.fit("real ~ x", rows)
+    rows.sort_values("x", inplace=True)
+    assert_allclose(errors(fit, cluster="firm"), expected)
+
+
+def test_faint_noise_is_not_taken_for_a_change(rows):
+    fit = ls.fit("real ~ x", rows.assign(real=1e9 + 1e-3 * rows.real))
+    assert_allclose(errors(fit, "HC0"), 1e-3 * np.array(errors(ls.fit("real ~ x", rows), "HC0")), rtol=1e-3)
+
+
+def test_a_fit_without_its_rows_keeps_only_its_own_errors(rows):
+    fit = ls.fit("real ~ x", rows)
+    copy = pickle.loads(pickle.dumps(fit))
+    assert copy.std_errors("observed") == fit.std_errors("observed")
+    with pytest.raises(ls.InputError, match="needs the training rows"):
+        copy.std_errors("robust")
+
+
+@pytest.mark.parametrize("level", ["a", "c"])
+def test_a_level_at_a_boundary_gets_no_robust_error_or_band(rows, level):
+    rows.loc[rows.g == level, "yes"] = 0
+    with pytest.warns(ls.LossmithWarning, match="one outcome"):
+        fit = ls.fit("yes ~ x + g", rows, "bernoulli")
+    rest, new = ls.fit("yes ~ x + g", rows[rows.g != level], "bernoulli"), {"x": [1.0, 1.0], "g": ["b", level]}
+    assert np.isnan(fit.std_errors("HC0")["mu"]["g[T.c]"])
+    assert fit.std_errors("HC0")["mu"]["x"] == pytest.approx(rest.std_errors("HC0")["mu"]["x"], rel=1e-5)
+    for kind in (None, "HC0"):
+        band = np.array(fit.confidence_band(new, kind=kind))
+        assert np.isnan(band[:, 1]).all()
+        assert_allclose(band[:, :1], rest.confidence_band({"x": [1.0], "g": ["b"]}, kind=kind), rtol=5e-3)

@@ -159,7 +159,8 @@ def test_changed_rows_are_noticed_or_do_no_harm(rng):
 
 def test_sorting_the_table_after_the_fit_leaves_clusters_aligned(rows):
     expected, fit = errors(ls.fit("real ~ x", rows), cluster="firm"), ls.fit("real ~ x", rows)
-    rows.sort_values("x", inplace=True)
+    for name, column in rows.sort_values("x").items():
+        rows[name] = column.to_numpy()
     assert_allclose(errors(fit, cluster="firm"), expected)
 
 

@@ -26,7 +26,7 @@ from lossmith.model.propagation import Estimate, at_rows, critical_value, limits
 from lossmith.tables.table import Table
 
 # The nodes needed once a standard error of the first predictor shifts the normal score by this much.
-_NODES_FROM = {0.0: 1, 0.04: 2, 0.2: 5, 0.6: 21, 2.0: 101}
+_NODES_FROM = {0.0: 1, 0.04: 2, 0.2: 5, 0.6: 21, 2.0: 101, 20.0: 601}
 # Beyond this normal score, a probability cannot be told from 1.
 _FARTHEST = 7.5
 # An interval of whole numbers may miss this many times as often as asked, where that brings it nearer its level.
@@ -51,7 +51,7 @@ def prediction_interval(model: Model, table: Table, level: float = 0.9) -> tuple
     ):
         limits = functools.partial(_least_squares_limits, model.observations, degrees, level)
     else:
-        limits = functools.partial(_limits, _shrinkage(model), score)
+        limits = functools.partial(_limits, _residual_degrees(model), _inflation(model), score)
     return limits_by_row(model, table, model.uncertainty, limits)
 
 
@@ -61,22 +61,28 @@ def _least_squares_limits(observations: float, degrees: float, level: float, est
     return mu - margin, mu + margin
 
 
-def _shrinkage(model: Model) -> float:
-    """The share of the noise's variance that is left in the residuals, if its size was estimated from them."""
+def _residual_degrees(model: Model) -> float:
+    """n - p if the size of the noise was estimated from the residuals, and otherwise infinity."""
     parameters = model.family.parameters
     further = [k for k in model.likelihood.free if parameters[k].option != parameters[0].option]
-    spent = model.degrees_of_freedom - len(further) if further else 0
-    return max(1 - spent / model.observations, 1 / (spent + 1))
+    return max(model.observations - model.degrees_of_freedom + len(further), 1) if further else math.inf
 
 
-def _limits(shrinkage: float, score: float, estimate: Estimate) -> tuple[Array, Array]:
-    blurred_at = functools.partial(_blurred, estimate, shrinkage)
+def _inflation(model: Model) -> float:
+    """By how much the fitted variance falls short. A penalised fit has allowed for its coefficients already."""
+    degrees = _residual_degrees(model)
+    allowed = getattr(model.predictors, "is_penalised", False)
+    return (1 if allowed else max(model.observations / degrees, 1)) * (1 + 0.5 / degrees)
+
+
+def _limits(degrees: float, inflation: float, score: float, estimate: Estimate) -> tuple[Array, Array]:
+    blurred_at = functools.partial(_blurred, estimate, degrees, inflation)
     if estimate.distribution.family.domain.discrete:
         return _whole_limits(blurred_at, score)
     return blurred_at(-score).quantile(-score), blurred_at(score).quantile(score)
 
 
-def _blurred(estimate: Estimate, shrinkage: float, score: float) -> _Blurred:
+def _blurred(estimate: Estimate, degrees: float, inflation: float, score: float) -> _Blurred:
     """The distribution of a new response, as it is near the quantile with this normal score."""
     fitted = estimate.distribution
     y = fitted.quantile(ndtr(score))
@@ -90,8 +96,10 @@ def _blurred(estimate: Estimate, shrinkage: float, score: float) -> _Blurred:
         # A rare count hardly responds to its predictor where it is fitted, and does further out.
         shift = np.maximum(own, error * fitted.likelihood.unit_free[0])
         nodes = np.array(list(_NODES_FROM.values()))[np.digitize(shift, list(_NODES_FROM)[1:])]
-        variance /= np.where(nodes > 1, 1 + own**2, 1)
-    return _Blurred(fitted, np.sqrt(variance / shrinkage), error, nodes)
+        # Quadrature takes over this predictor's share, whose standard error is itself only as sure as the spread.
+        share = np.where(nodes > 1, own**2 / (1 + own**2), 0)
+        variance = variance * (1 - share) + share * score**2 / (2 * degrees)
+    return _Blurred(fitted, np.sqrt(variance * inflation), error, nodes)
 
 
 def _score(probability: Array) -> Array:

@@ -20,7 +20,9 @@ def wanted_by(model: Model) -> Wanted:
     levels |= {part.source: part.levels for part in parts if isinstance(part, Factor) and isinstance(part.source, str)}
     numbers = [part.name for part in parts if isinstance(part, Plain)]
     names = dict.fromkeys([*model.predictors.columns, *levels, *numbers])
-    return Wanted(tuple(names), levels={name: known for name, known in levels.items() if name not in numbers})
+    factors = {name: known for name, known in levels.items() if name not in numbers}
+    predictors = (*model.predictors.columns, *model.inputs.columns(model.inputs.sources))
+    return Wanted(tuple(names), levels=factors, predictors=predictors)
 
 
 def records_in(value: Any) -> Iterator[Any]:

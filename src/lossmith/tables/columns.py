@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -55,17 +55,21 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Labels:
-    """Codes into `levels`, -1 where missing. `declared` says that the user typed the column as categories."""
+    """Codes into `levels`, -1 where missing. `declared` says that the user typed the column as categories.
+
+    `doubt` says why text from a file that looks like numbers or dates could not be read as such.
+    """
 
     codes: Array
     levels: tuple[Level, ...]
     declared: bool = False
+    doubt: str | None = None
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def take(self, rows: Array | slice) -> Labels:
-        return Labels(self.codes[rows], self.levels, self.declared)
+        return Labels(self.codes[rows], self.levels, self.declared, self.doubt)
 
     @cached_property
     def faults(self) -> tuple[Array, Array] | None:
@@ -83,6 +87,20 @@ class Labels:
     @property
     def present(self) -> tuple[Level, ...]:
         return tuple(level for level, count in zip(self.levels, self.counts, strict=True) if count)
+
+
+@dataclass(frozen=True)
+class Codes(Numbers):
+    """Whole numbers such as 007, which as the levels of a factor keep the way that they were `written`."""
+
+    written: Labels = field(kw_only=True)
+
+    def take(self, rows: Array | slice) -> Codes:
+        return Codes(self.values[rows], self.kind, written=self.written.take(rows))
+
+    @cached_property
+    def labels(self) -> Labels:
+        return self.written
 
 
 @dataclass(frozen=True)
@@ -170,7 +188,7 @@ def _from_pandas(name: str, series: Any) -> Column:
             return Numbers(series.to_numpy(float), kind)
         return Numbers(series.to_numpy(float, na_value=np.nan), kind)
     if series.dtype.kind == "M" or content in ("date", "datetime", "datetime64"):
-        return _days(pd.to_datetime(series, utc=True).dt.tz_localize(None).to_numpy())
+        return as_days(pd.to_datetime(series, utc=True).dt.tz_localize(None).to_numpy())
     if series.dtype.kind == "m" or content in ("timedelta", "timedelta64"):
         return Numbers(pd.to_timedelta(series).to_numpy() / _DAY)
     if content == "complex":
@@ -192,7 +210,7 @@ def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
     return Labels(codes.fill_null(-1).to_numpy(), tuple(levels), dtype != nw.String)
 
 
-def _days(moments: Array) -> Numbers:
+def as_days(moments: Array) -> Numbers:
     return Numbers((moments - _EPOCH) / _DAY, "date")
 
 

@@ -14,6 +14,8 @@ import pandas as pd
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column
+from lossmith.tables.disguises import disguised_numbers, is_number, not_numbers
+from lossmith.tables.files import File
 from lossmith.tables.wanted import Wanted
 
 
@@ -33,6 +35,7 @@ class Table:
         self.names, self.rows, self.describe_row = tuple(names), rows, describe_row
         self.positions: Array | None = None
         self.given_rows = rows
+        self.advice = ""  # for a column that is not found
         self._load = load
         self._uses = Counter(self.names)
         self._columns: dict[str, Column] = {}
@@ -46,7 +49,7 @@ class Table:
     def column(self, name: str) -> Column:
         if name not in self._columns:
             if name not in self:
-                raise unknown("column", name, self.names)
+                raise InputError(f"{unknown('column', name, self.names)}{self.advice}")
             if self._uses[name] > 1:
                 raise InputError(f"The table has {self._uses[name]} columns named {name!r}. Rename the others.")
             column = as_column(name, self._load(name))
@@ -64,27 +67,15 @@ class Table:
             return column
         if not column.present:
             return Numbers(np.full(self.rows, np.nan))
-        words = np.flatnonzero(~looks_numeric(column)[column.codes] & (column.codes >= 0))
-        row = int(words[0]) if len(words) else int(np.argmax(column.codes >= 0))
-        raise InputError(
-            f"Column {name!r} should hold numbers, but has the text {column.levels[column.codes[row]]!r} in "
-            f"{self.describe_row(row)}. Correct that value, or convert the column to numbers."
-        )
+        raise InputError(column.doubt or not_numbers(name, column, self.describe_row, ", or convert the column"))
 
     def require_labels(self, name: str) -> None:
-        """Refuse to take a column of text for a factor when it was probably meant to hold numbers."""
+        """Refuse to take a column of text for a factor when it was probably meant to hold something else."""
         column = self.column(name)
-        assert isinstance(column, Labels)
-        if column.declared or not any(isinstance(level, str) and level[-1:].isdigit() for level in column.levels):
-            return
-        numeric = looks_numeric(column) & (column.counts > 0)
-        all_numeric = column.counts[numeric].sum() == len(column)
-        measured = any("." in str(column.levels[k]) for k in np.flatnonzero(numeric))
-        if 2 * column.counts[numeric].sum() > len(column) and (measured or not all_numeric):
-            try:
-                self.numbers(name)
-            except InputError as error:
-                raise InputError(f"{error} If its values are categories, write C({name}).") from None
+        if isinstance(column, Labels) and not column.declared:
+            if doubt := column.doubt or disguised_numbers(name, column, self.describe_row):
+                written = name if name.isidentifier() else f"`{name}`"
+                raise InputError(f"{doubt} If its values are categories as they stand, write C({written}).")
 
     def take(self, rows: Array | slice) -> Table:
         """Some rows, by position or mask. Messages still name them by their place in this table."""
@@ -96,13 +87,13 @@ class Table:
             lambda row: self.describe_row(int(positions[row])),
         )
         taken.positions = positions if self.positions is None else self.positions[positions]
-        taken.given_rows = self.given_rows
+        taken.given_rows, taken.advice = self.given_rows, self.advice
         return taken
 
     def with_columns(self, added: Mapping[str, Any]) -> Table:
         names = [*(name for name in self.names if name not in added), *added]
         wider = Table(names, self.rows, lambda n: added[n] if n in added else self.column(n), self.describe_row)
-        wider.positions, wider.given_rows = self.positions, self.given_rows
+        wider.positions, wider.given_rows, wider.advice = self.positions, self.given_rows, self.advice
         return wider
 
     def missing(self, names: Iterable[str], may_be_infinite: Container[str] = ()) -> dict[str, Array]:
@@ -123,20 +114,17 @@ class Table:
 
 
 def looks_numeric(column: Labels) -> Array:
-    """Which levels read as numbers."""
-    return pd.to_numeric(pd.Series(column.levels, dtype=object), errors="coerce").notna().to_numpy()
+    return is_number(column)
 
 
 def as_table(source: Any, wanted: Wanted | None = None) -> Table:
     """A table from anything that `lossmith.fit` accepts as one. `wanted` helps in reading a file."""
     if isinstance(source, Table):
         return source
-    if isinstance(source, str | os.PathLike):
-        from lossmith.tables.files import read_file
+    if isinstance(source, str | os.PathLike | File):
+        from lossmith.tables.reader import Reader
 
-        frame = read_file(source)
-        table = as_table(frame)
-        return Table(table.names, table.rows, table.column, lambda row: f"data row {row + 1}")
+        return Reader(source if isinstance(source, File) else File(source), wanted or Wanted()).table()
     if isinstance(source, pd.DataFrame | Mapping):
         # Columns load on use, by when the caller may have sorted the original in place.
         source = source.copy(deep=False) if isinstance(source, pd.DataFrame) else dict(source)

@@ -17,11 +17,12 @@ _EVERY_COLUMN = re.compile(r"(?<![\w.])\.(?![\w.])")
 
 @dataclass(frozen=True)
 class Wanted:
-    """`names` may hold words that are not columns. `levels` are those of a model that is already fitted."""
+    """`names` may hold words that are not columns. `levels` and `predictors` are those of a fitted model."""
 
     names: tuple[str, ...] = ()
     every_column: bool = False
     levels: Mapping[str, tuple[Level, ...]] = field(default_factory=dict)
+    predictors: tuple[str, ...] = ()
 
     @cached_property
     def _by_folded(self) -> dict[str, str]:

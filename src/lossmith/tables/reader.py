@@ -1,0 +1,139 @@
+"""A file as a table: whole, or a batch of rows at a time."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from lossmith.errors import InputError, unknown
+from lossmith.tables.cells import Place
+from lossmith.tables.columns import Column, as_column
+from lossmith.tables.delimited import Delimited
+from lossmith.tables.files import File
+from lossmith.tables.grids import Grid
+from lossmith.tables.table import Table
+from lossmith.tables.wanted import Wanted
+from lossmith.tables.workbooks import Workbook
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_PARQUET_BATCH_ROWS = 2**17
+
+
+class Parquet:
+    """Its columns come typed, and are taken as they are."""
+
+    advice = ""
+
+    def __init__(self, file: File, path: Path, wanted: Wanted) -> None:
+        self.file, self.path = file, path
+        with self._opened() as parquet:
+            self.schema = parquet.schema_arrow
+        self.header = wanted.respelled(self.schema.names)
+        self.used = [k for k, name in enumerate(self.header) if not name.startswith("__index_level_")]
+
+    def batches(self, columns: Sequence[int]) -> Iterator[Any]:
+        names = [self.schema.names[k] for k in columns]
+        with self._opened() as parquet:
+            if not parquet.metadata.num_rows:
+                yield self.schema.empty_table().select(columns)
+            for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS, columns=names):
+                yield pa.Table.from_batches([batch]).select(names)
+
+    def column(self, name: str, cells: Any, place: Place) -> Column:
+        # Categories go by way of pandas, which keeps their order and so the reference level.
+        return as_column(name, cells.to_pandas() if pa.types.is_dictionary(cells.type) else cells)
+
+    def place(self, row: int) -> str:
+        return f"data row {row + 1:,}"
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        import pyarrow.parquet
+
+        try:
+            with pa.OSFile(os.fsencode(self.path)) as stream:
+                yield pyarrow.parquet.ParquetFile(stream, pre_buffer=False)
+        except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise InputError(f"Cannot read {self.file} as Parquet: {reason:.200}.") from None
+
+
+class Reader:
+    """`columns` has the place in the header of each name that a formula may use."""
+
+    def __init__(self, file: File, wanted: Wanted) -> None:
+        self.file, self.wanted, self.source = file, wanted, _source(file, wanted)
+        self.names = [self.source.header[k] for k in self.source.used if self.source.header[k]]
+        self.columns = {self.source.header[k]: k for k in self.source.used if self.source.header[k]}
+
+    @property
+    def wanted_names(self) -> list[str]:
+        named = [name for name in self.columns if name in self.wanted.names]
+        return named if named and not self.wanted.every_column else list(self.columns)
+
+    def table(self) -> Table:
+        """All the rows. Only the wanted columns are kept; to use another reads the file again."""
+        if not self.columns:
+            raise InputError(f"There are no columns in {self.file}.")
+        cells = self._read(self.wanted_names)
+        unread = [name for name in self.columns if name not in cells]
+        stamp = self._stamp()
+
+        def load(name: str) -> Column:
+            if name not in cells:
+                if self._stamp() != stamp:
+                    raise InputError(f"Cannot read column {name!r}, as {self.file} has changed since it was first read.")
+                cells.update(self._read(unread if name in unread else [name]))
+                unread.clear()
+            return self.source.column(name, cells.pop(name), self.source.place)
+
+        return self._table(len(next(iter(cells.values()))), load, self.source.place)
+
+    def batches(self, names: Sequence[str]) -> Iterator[tuple[dict[str, Any], Table]]:
+        """These columns, a batch of rows at a time: as Arrow arrays of what the file has, and as a table."""
+        for name in names:
+            if name not in self.columns:
+                raise InputError(f"{unknown('column', name, self.names)}{self.source.advice}")
+        start = 0
+        for batch in self.source.batches([self.columns[name] for name in names] or self.source.used[:1]):
+            cells = dict(zip(names, batch.columns, strict=False))
+            yield cells, self._batch(cells, start, len(batch))
+            start += len(batch)
+
+    def _batch(self, cells: dict[str, Any], start: int, rows: int) -> Table:
+        def place(row: int) -> str:
+            return self.source.place(start + row)
+
+        return self._table(rows, lambda name: self.source.column(name, cells[name], place), place)
+
+    def _table(self, rows: int, load: Any, place: Place) -> Table:
+        table = Table(self.names, rows, load, place)
+        table.advice = self.source.advice
+        return table
+
+    def _read(self, names: list[str]) -> dict[str, Any]:
+        whole = pa.concat_tables(self.source.batches([self.columns[name] for name in names]))
+        return dict(zip(names, whole.columns, strict=True))
+
+    def _stamp(self) -> tuple[int, int] | None:
+        path = getattr(self.source, "path", None)
+        return (path.stat().st_mtime_ns, path.stat().st_size) if path and path.exists() else None
+
+
+def _source(file: File, wanted: Wanted) -> Grid | Parquet:
+    if file.path == "-":
+        return Delimited(file, None, wanted)
+    path = Path(os.path.expanduser(file.path)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (and this, for a name that is too long)
+        raise InputError(f"{file} is a folder. Give the path of a file.")
+    if not os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"There is no file {file!s:.300}.")
+    if path.suffix.lower() in PARQUET_SUFFIXES:
+        return Parquet(file, path, wanted)
+    return (Workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else Delimited)(file, path, wanted)

@@ -171,6 +171,21 @@ def as_column(name: str, values: Any) -> Column:
     return _from_pandas(name, values if isinstance(values, pd.Series) else pd.Series(values))
 
 
+def as_series(column: Column) -> pd.Series:
+    """The inverse of `as_column`."""
+    if isinstance(column, Labels):
+        series = pd.Series(pd.Categorical.from_codes(column.codes, list(column.levels)))
+        return series if column.declared else series.astype(object)
+    series = pd.Series(column.values)
+    kind = column.kind if isinstance(column, Numbers) else "number"
+    if kind == "date":
+        return pd.to_datetime((series * 86_400_000).round(), unit="ms")
+    if kind == "number" or (series.abs() >= 2**53).any():
+        return series
+    gapless, nullable = {"integer": ("int64", "Int64"), "boolean": ("bool", "boolean")}[kind]
+    return series.astype(nullable if series.hasnans else gapless)
+
+
 _KINDS = {"f": "number", "i": "integer", "u": "integer", "b": "boolean"}
 _OBJECT_KINDS = {
     **dict.fromkeys(("floating", "mixed-integer-float", "decimal", "empty"), "number"),

@@ -26,7 +26,7 @@ from lossmith.tables.wanted import Wanted
 
 MAX_ROW_BYTES = 2**22
 
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _SEPARATOR = re.compile("([,;\t|])")
 
 
@@ -48,7 +48,7 @@ class Delimited(Grid):
         if self.path is None:
             return sys.stdin.buffer
         stream = pa.OSFile(os.fsencode(self.path)) if self.path.is_file() else self.path.open("rb")
-        compression = _COMPRESSIONS.get(self.path.suffix.lower())
+        compression = COMPRESSIONS.get(self.path.suffix.lower())
         return pa.CompressedInputStream(stream, compression) if compression else stream
 
     def _text(self, encoding: str = "utf-8-sig") -> io.TextIOWrapper:
@@ -58,9 +58,9 @@ class Delimited(Grid):
         """The reader goes over the text more than once, which a pipe does not allow."""
         descriptor, name = tempfile.mkstemp(prefix="lossmith-", suffix=".csv")
         weakref.finalize(self, Path(name).unlink, missing_ok=True)
-        with os.fdopen(descriptor, "w", encoding="utf-8", newline="") as copy:
-            with self._text(self.file.encoding or "utf-8") as text:
-                shutil.copyfileobj(text, copy)
+        encoding = self.file.encoding or "utf-8"
+        with os.fdopen(descriptor, "w", encoding="utf-8", newline="") as copy, self._text(encoding) as text:
+            shutil.copyfileobj(text, copy)
         self.path = Path(name)
 
     def _lines(self) -> Iterator[str]:
@@ -104,7 +104,9 @@ class Delimited(Grid):
                 pyarrow.csv.ReadOptions(
                     use_threads=False, block_size=MAX_ROW_BYTES, skip_rows=self.header_line, column_names=names
                 ),
-                pyarrow.csv.ParseOptions(self.separator, newlines_in_values=True, invalid_row_handler=set_aside),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.separator, newlines_in_values=True, invalid_row_handler=set_aside
+                ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
             for block in reader:
@@ -125,9 +127,10 @@ class Delimited(Grid):
             for line, cells in self.records()
             if line > self.header_line and len(cells) != width and filled(cells)
         )
+        fault = next(found, f"this line has {rows[0].actual_columns}: {rows[0].text!r:.80}")
         raise InputError(
-            f"The header of {self.file} has {width} cells, but {next(found, f'this row does not: {rows[0].text!r:.80}')}"
-            f". Correct that line. A value with {self.separator!r} in it needs quotes directly around it."
+            f"The header of {self.file} has {width} cells, but {fault}. Correct that line. "
+            f"A value with {self.separator!r} in it needs quotes directly around it."
         )
 
     def _check_last_row(self, batch: Any, row: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -88,7 +89,9 @@ class Reader:
         def load(name: str) -> Column:
             if name not in cells:
                 if self._stamp() != stamp:
-                    raise InputError(f"Cannot read column {name!r}, as {self.file} has changed since it was first read.")
+                    raise InputError(
+                        f"Cannot read column {name!r}, as {self.file} has changed since it was first read."
+                    )
                 cells.update(self._read(unread if name in unread else [name]))
                 unread.clear()
             return self.source.column(name, cells.pop(name), self.source.place)
@@ -129,11 +132,15 @@ class Reader:
 def _source(file: File, wanted: Wanted) -> Grid | Parquet:
     if file.path == "-":
         return Delimited(file, None, wanted)
-    path = Path(os.path.expanduser(file.path)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
-    if os.path.isdir(path):  # noqa: PTH112 (and this, for a name that is too long)
+    try:
+        path = Path(file.path).expanduser().absolute()
+        is_folder = stat.S_ISDIR(path.stat().st_mode)
+    except PermissionError:
+        raise InputError(f"Cannot read {file}: permission is denied.") from None
+    except (OSError, ValueError, RuntimeError):
+        raise InputError(f"There is no file {file!s:.300}.") from None
+    if is_folder:
         raise InputError(f"{file} is a folder. Give the path of a file.")
-    if not os.path.exists(path):  # noqa: PTH110
-        raise InputError(f"There is no file {file!s:.300}.")
     if path.suffix.lower() in PARQUET_SUFFIXES:
         return Parquet(file, path, wanted)
     return (Workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else Delimited)(file, path, wanted)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
-from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column
+from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column, as_series
 from lossmith.tables.disguises import disguised_numbers, is_number, not_numbers
 from lossmith.tables.files import File
 from lossmith.tables.wanted import Wanted
@@ -72,10 +72,11 @@ class Table:
     def require_labels(self, name: str) -> None:
         """Refuse to take a column of text for a factor when it was probably meant to hold something else."""
         column = self.column(name)
-        if isinstance(column, Labels) and not column.declared:
-            if doubt := column.doubt or disguised_numbers(name, column, self.describe_row):
-                written = name if name.isidentifier() else f"`{name}`"
-                raise InputError(f"{doubt} If its values are categories as they stand, write C({written}).")
+        if not isinstance(column, Labels) or column.declared:
+            return
+        if doubt := column.doubt or disguised_numbers(name, column, self.describe_row):
+            written = name if name.isidentifier() else f"`{name}`"
+            raise InputError(f"{doubt} If its values are categories as they stand, write C({written}).")
 
     def take(self, rows: Array | slice) -> Table:
         """Some rows, by position or mask. Messages still name them by their place in this table."""
@@ -141,6 +142,11 @@ def as_table(source: Any, wanted: Wanted | None = None) -> Table:
             "columns or the path of a file; for arrays there is lossmith.fit_arrays."
         )
     return Table(frame.columns, len(frame), frame.get_column)
+
+
+def as_frame(table: Table) -> pd.DataFrame:
+    """The table in pandas, each column in the type that it was read as."""
+    return pd.DataFrame({name: as_series(table.column(name)) for name in table.names})
 
 
 def _rows_of(columns: Mapping[Any, Any]) -> int:

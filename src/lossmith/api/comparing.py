@@ -1,0 +1,88 @@
+"""`compare` and its result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from lossmith.api.fitting import announced
+from lossmith.assess.candidates import gather
+from lossmith.assess.comparison import Outcome, run_comparison
+from lossmith.assess.scores import checked_level, finite
+from lossmith.assess.validation import plan_folds
+from lossmith.errors import warn
+from lossmith.families.family import Family
+from lossmith.tables.table import as_table
+
+
+class Comparison:
+    """Candidates ranked on held-out rows. `best` is the one that the `verdict` chooses, fitted to all rows."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        self.best = announced(outcome.best)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per candidate, from the lowest `nll` up. Those that are `tied` cannot be told from the first."""
+        return self._outcome.table.copy()
+
+    @property
+    def verdict(self) -> str:
+        return self._outcome.verdict
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The reason for each candidate that could not be fitted."""
+        return self._outcome.failures
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self._outcome.notes
+
+    def as_dict(self) -> dict[str, Any]:
+        """All but the fit, ready for JSON."""
+        rows = self.table.reset_index().to_dict("records")
+        return {
+            "verdict": self.verdict,
+            "best": self._outcome.ranking.choice.candidate.name,
+            "table": [{name: finite(value) for name, value in row.items()} for row in rows],
+            "failures": self.failures,
+            "notes": [self._outcome.method, *self.notes],
+        }
+
+    def __repr__(self) -> str:
+        return str(self._outcome)
+
+
+def compare(
+    formula: str | Sequence[str],
+    table: Any,
+    families: Iterable[str | Family | Mapping[str, Any]] | None = None,
+    *,
+    folds: int = 5,
+    group: str | None = None,
+    time: str | None = None,
+    seed: int | None = 0,
+    level: float = 0.9,
+    **options: Any,
+) -> Comparison:
+    """Find which noise the data have: rank families by their cross-validated negative log-likelihood.
+
+    Without `families`, those that suit the response are tried. Each is tried with every `formula`, with a constant
+    spread and with one that follows the formula's terms, or the terms that `sigma="~ ..."` gives. A dict among
+    `families` is one exact candidate: arguments of `fit`, and if wanted a `name`.
+
+    The folds keep rows with the same `group` together, or follow the column `time`, so that only the past predicts
+    the future. `level` is that of the intervals whose coverage is given. Other options are those of `fit`.
+    """
+    level = checked_level(level)
+    if "hypothesis" in options:
+        options["seed"] = seed
+    field = gather(formula, as_table(table), families, options, [n for n in (group, time) if isinstance(n, str)])
+    plan = plan_folds(field.candidates[0].recipe, field.table, folds, group, time, seed)
+    for note in field.dropped:
+        warn(note)
+    return Comparison(run_comparison(field, plan, level))

@@ -1,0 +1,119 @@
+"""What kind of thing a response is, and so which families are worth trying for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.assess.forecast import forecast
+from lossmith.errors import InputError, LossmithError
+from lossmith.hypotheses.features import Factor
+from lossmith.hypotheses.formula import responses_of
+from lossmith.hypotheses.learning import learn, learn_scalar
+from lossmith.model.fitting import fit_model
+from lossmith.model.inputs import learn_sources
+from lossmith.model.recipe import make_recipe
+from lossmith.tables.columns import Labels
+from lossmith.tables.table import Table
+
+_REAL = ("gaussian", "laplace", "student_t", "logistic", "gumbel", "sinh_arcsinh")
+_POSITIVE = ("gamma", "lognormal", "inverse_gaussian", "weibull", "gaussian", "laplace", "student_t")
+_LIFETIMES = ("weibull", "lognormal", "gamma", "log_logistic", "exponential")
+_CENSORED_REAL = ("gaussian", "logistic", "student_t", "gumbel")
+_COUNTS = ("poisson", "negative_binomial", "poisson_inverse_gaussian")
+_EXTRA_ZEROS = ("zero_inflated_poisson", "zero_inflated_negative_binomial", "hurdle_negative_binomial")
+_EXACT_ZEROS = ("tweedie", "hurdle_gamma", "hurdle_lognormal")
+_CENSORING = ("event", "upper", "censor_below", "censor_above")
+
+# Whole numbers that all reach the first figure, or whose median reaches the second, may be rounded measurements.
+_FAR_FROM_ZERO, _LARGE = 10, 500
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`words` completes "The response was read as ...". Each of `families` is a name, or options of `fit`."""
+
+    words: str
+    families: tuple[str | dict[str, Any], ...]
+
+
+def read_response(formula: str, table: Table, options: Mapping[str, Any]) -> Reading:
+    """The families that suit the response of `formula`. The table has no gaps in the columns used."""
+    sources = responses_of(formula)
+    if len(sources) > 1:
+        values = np.column_stack([learn_scalar(source, table).values(table) for source in sources])
+        if (values > 0).all() and np.allclose(values.sum(axis=1), 1, rtol=1e-6, atol=0):
+            return Reading("shares of a whole", ("dirichlet",))
+        return Reading("several real numbers", ("multivariate_gaussian",))
+    if "trials" in options:
+        return Reading("successes in a known number of trials", ("binomial", "beta_binomial"))
+    if isinstance(feature := learn(sources[0], table), Factor):
+        column = table.column(feature.columns[0])
+        ordered = not isinstance(column, Labels) or column.declared
+        if len(feature.levels) <= 2:
+            return _yes_or_no(options)
+        return Reading("classes", ("categorical", "ordinal") if ordered else ("categorical",))
+    y = learn_scalar(sources[0], table).values(table)
+    if np.isin(y, (0, 1)).all() and not any(option in options for option in ("offset", *_CENSORING)):
+        return _yes_or_no(options)
+    if "event" not in options and "upper" not in options and _are_counts(y, formula, table, options):
+        return Reading("counts", _COUNTS + (_EXTRA_ZEROS if y.min() == 0 else ()))
+    if any(option in options for option in _CENSORING):
+        return _censored(y, table, options)
+    return _measured(y, sources[0].text)
+
+
+def _yes_or_no(options: Mapping[str, Any]) -> Reading:
+    others = () if "link" in options else ({"family": "bernoulli", "link": link} for link in ("probit", "cloglog"))
+    return Reading("yes or no", ("bernoulli", *others))
+
+
+def _measured(y: Array, label: str) -> Reading:
+    if y.min() < 0:
+        return Reading("real numbers", _REAL)
+    if y.min() == 0:
+        if y.max() < 1:
+            return Reading("shares with exact zeros", ("hurdle_beta", *_EXACT_ZEROS))
+        return Reading("amounts with exact zeros", _EXACT_ZEROS)
+    if y.max() < 1:
+        return Reading("shares", ("beta", *_POSITIVE))
+    return Reading("positive amounts", _POSITIVE)
+
+
+def _censored(y: Array, table: Table, options: Mapping[str, Any]) -> Reading:
+    # An interval may start at 0, but a lower limit of 0 has no probability under a family for positive amounts.
+    if y.min() > 0 or (y.min() == 0 and "upper" in options and "censor_below" not in options):
+        timed = "event" in options or "upper" in options
+        return Reading("censored positive amounts", _LIFETIMES + (() if timed else ("gaussian", "student_t")))
+    return Reading("censored real numbers", _CENSORED_REAL)
+
+
+def _are_counts(y: Array, formula: str, table: Table, options: Mapping[str, Any]) -> bool:
+    """Whether these are whole numbers that count something, rather than heights or prices written without decimals."""
+    if y.min() < 0 or y.max() > 2**53 or (y != np.floor(y)).any():
+        return False
+    if "offset" in options:
+        return True
+    if np.gcd.reduce(y.astype(np.int64)) > 1 and len(np.unique(y)) > 3:
+        return False
+    large = np.median(y[y > 0]) >= _LARGE
+    if y.min() < _FAR_FROM_ZERO and not large:
+        return True
+    # No family for counts varies less than Poisson's, and one that varies far more at this size is a gamma.
+    dispersion = _poisson_dispersion(formula, table, options)
+    return not (dispersion < 0.7 or (large and dispersion > 3))
+
+
+def _poisson_dispersion(formula: str, table: Table, options: Mapping[str, Any]) -> float:
+    try:
+        model = fit_model(make_recipe(formula, "poisson", {"weights": options.get("weights")})[0], table)
+    except LossmithError:
+        return math.nan
+    predicted = forecast(model, table)
+    mean, spare = predicted.distribution.mean(), 1 - model.degrees_of_freedom / model.observations
+    return predicted.mean_of((predicted.y - mean) ** 2 / mean) / spare if spare > 0 else math.nan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -15,6 +15,7 @@ from lossmith.assess.validation import plan_folds
 from lossmith.errors import warn
 from lossmith.families.family import Family
 from lossmith.tables.table import as_table
+from lossmith.tables.wanted import named_in
 
 
 class Comparison:
@@ -81,7 +82,9 @@ def compare(
     level = checked_level(level)
     if "hypothesis" in options:
         options["seed"] = seed
-    field = gather(formula, as_table(table), families, options, [n for n in (group, time) if isinstance(n, str)])
+    families = list(families) if isinstance(families, Iterator) else families
+    rows = as_table(table, named_in(formula, options, group, time, families))
+    field = gather(formula, rows, families, options, [n for n in (group, time) if isinstance(n, str)])
     plan = plan_folds(field.candidates[0].recipe, field.table, folds, group, time, seed)
     for note in field.dropped:
         warn(note)

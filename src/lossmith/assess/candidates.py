@@ -243,11 +243,10 @@ def _named_apart(candidates: list[Candidate]) -> tuple[Candidate, ...]:
 
 def _spelled_out(formula: str, available: tuple[str, ...]) -> str:
     """The formula with its `.` written as columns, so that it means the same whatever is added to the table."""
-    terms = terms_of(formula, available)
-    if terms == terms_of(formula, ()):
+    if terms_of(formula, ()) == terms_of(formula, (given_name("any column"),)):
         return formula
     left = "" if formula.lstrip().startswith("~") else " + ".join(map(_quoted, responses_of(formula)))
-    return f"{left} ~ {_written(terms)}".lstrip()
+    return f"{left} ~ {_written(terms_of(formula, available))}".lstrip()
 
 
 def _written(terms: Terms) -> str:

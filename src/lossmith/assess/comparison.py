@@ -14,6 +14,7 @@ from lossmith.assess.ranking import Ranking, Standing, rank
 from lossmith.assess.scores import aligned
 from lossmith.assess.validation import CHECKED_ROWS, Plan, cross_validate
 from lossmith.errors import LossmithError
+from lossmith.families.derivation import Derivation, derive
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.progress import progress
@@ -40,7 +41,7 @@ class Outcome:
             s.candidate.name: {
                 "family": s.candidate.family,
                 "spread": s.candidate.spread,
-                "loss": loss_name(s.model),
+                "loss": derivation_of(s.model).name,
                 **{name: getattr(s, name) for name in ("nll", "difference", "std_error", "crps", "coverage")},
                 "coefficients": s.coefficients,
                 "tied": s.tied,
@@ -66,8 +67,8 @@ class Outcome:
         if choice is not leader:
             sentences.append(f"The top score went to {_called(leader)}, by {_gap(choice)}, which could be chance.")
         if worse:
-            rest = "The rest are clearly worse. " if len(tied) > 1 < len(worse) else ""
-            sentences.append(f"{rest}Next comes {_called(worse[0])}, {_behind(worse[0])}.")
+            opening = "The runner-up" if len(tied) == 1 else "Of those that fall clearly short of the top, the nearest"
+            sentences.append(f"{opening} is {_called(worse[0])}, {_behind(worse[0])}.")
         for standing in worse[1:]:
             if standing.candidate.name in _HABITS:
                 sentences.append(f"{_HABITS[standing.candidate.name]} is {_behind(standing)}.")
@@ -125,8 +126,11 @@ def run_comparison(field: Field, plan: Plan, level: float) -> Outcome:
     return Outcome(ranking, best, failures, tuple(notes), method, level)
 
 
-def loss_name(model: Model) -> str:
-    return ""
+def derivation_of(model: Model) -> Derivation:
+    family, predictors = model.family, model.predictors
+    varying = [family.parameters[k].name for k in predictors.spans if k == 0 or predictors.names(k) != ["Intercept"]]
+    held = {p.name: value for p, value in zip(family.parameters, model.held, strict=True) if value is not None}
+    return derive(family, varying or None, **held)
 
 
 def _called(standing: Standing) -> str:

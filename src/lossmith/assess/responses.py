@@ -11,12 +11,11 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.assess.forecast import forecast
-from lossmith.errors import InputError, LossmithError
+from lossmith.errors import LossmithError
 from lossmith.hypotheses.features import Factor
 from lossmith.hypotheses.formula import responses_of
 from lossmith.hypotheses.learning import learn, learn_scalar
 from lossmith.model.fitting import fit_model
-from lossmith.model.inputs import learn_sources
 from lossmith.model.recipe import make_recipe
 from lossmith.tables.columns import Labels
 from lossmith.tables.table import Table
@@ -64,8 +63,8 @@ def read_response(formula: str, table: Table, options: Mapping[str, Any]) -> Rea
     if "event" not in options and "upper" not in options and _are_counts(y, formula, table, options):
         return Reading("counts", _COUNTS + (_EXTRA_ZEROS if y.min() == 0 else ()))
     if any(option in options for option in _CENSORING):
-        return _censored(y, table, options)
-    return _measured(y, sources[0].text)
+        return _censored(y, options)
+    return _measured(y)
 
 
 def _yes_or_no(options: Mapping[str, Any]) -> Reading:
@@ -73,7 +72,7 @@ def _yes_or_no(options: Mapping[str, Any]) -> Reading:
     return Reading("yes or no", ("bernoulli", *others))
 
 
-def _measured(y: Array, label: str) -> Reading:
+def _measured(y: Array) -> Reading:
     if y.min() < 0:
         return Reading("real numbers", _REAL)
     if y.min() == 0:
@@ -85,7 +84,7 @@ def _measured(y: Array, label: str) -> Reading:
     return Reading("positive amounts", _POSITIVE)
 
 
-def _censored(y: Array, table: Table, options: Mapping[str, Any]) -> Reading:
+def _censored(y: Array, options: Mapping[str, Any]) -> Reading:
     # An interval may start at 0, but a lower limit of 0 has no probability under a family for positive amounts.
     if y.min() > 0 or (y.min() == 0 and "upper" in options and "censor_below" not in options):
         timed = "event" in options or "upper" in options

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import sympy
 
-from lossmith.algebra.emit import evaluate
 from lossmith.arrays import Array
-from lossmith.errors import InputError, unknown
-from lossmith.families.family import PROBABILITY, Family
+from lossmith.errors import InputError, unknown, warn
+from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
+from lossmith.families.numerics import laws
+from lossmith.families.numerics.members import Members
+from lossmith.families.numerics.sampling import draw
+from lossmith.families.numerics.structure import has_atom
 
 
 @dataclass(frozen=True, eq=False)
 class Distribution:
     """Methods take one value for all rows, or an array with one per row, and return an array with one per row.
 
-    A row that could not be predicted gives NaN. For classes, `classes` orders the columns of `mean()`.
+    A row that could not be predicted gives NaN. For classes, `classes` orders the columns of `mean()`, and the
+    CDF. With several responses, values have a last axis with one entry for each; `log_prob` and `sample` are
+    joint, and the rest describe each response alone. What the family has no closed form for is computed from
+    its density, to about 1e-8.
     """
 
     likelihood: Likelihood
@@ -43,108 +51,185 @@ class Distribution:
     @cached_property
     def parameters(self) -> dict[str, Array]:
         """Each parameter on its natural scale."""
-        return {p.name: self._evaluate(p.symbol) for p in self.family.parameters}
+        values = {p.name: functools.partial(Members.evaluate, expression=p.symbol) for p in self.family.parameters}
+        return {name: self._answer(law) for name, law in values.items()}
+
+    def take(self, rows: Any) -> Distribution:
+        """The distribution of the rows that a slice, a mask or an array of positions picks."""
+        members = self._members.take(np.atleast_1d(np.arange(self.rows)[rows]))
+        count = len(self.predictors)
+        return dataclasses.replace(
+            self, predictors=members.values[:count], known=members.values[count:], rows=members.rows
+        )
+
+    def marginal(self, response: int) -> Distribution:
+        """The distribution of one of the responses, by its position in the formula."""
+        if response not in range(self._responses):
+            raise InputError(f"The responses are numbered from 0 to {self._responses - 1}, so not {response!r}.")
+        if self._responses == 1:
+            return self
+        part = self._members.part(*self.family.marginal(response))  # type: ignore[attr-defined]
+        return Distribution(part.likelihood, part.values, (), self.rows)
 
     def mean(self) -> Array:
-        """E[y]; for a family of classes, a column of probabilities per class."""
+        """E[y]; for classes, a column of probabilities per class. Infinite if it diverges, and NaN if undefined."""
         if self.family.support == "classes":
-            return np.exp(np.column_stack([self._log_prob(k) for k in range(len(self.classes or ()))]))
-        return self._evaluate(self._form("mean"))
+            return self._answer(laws.class_probabilities, width=len(self.classes or ()))
+        return self._each(Distribution.mean) if self._responses > 1 else self._answer(laws.mean)
 
     def variance(self) -> Array:
-        return self._evaluate(self._form("variance"))
+        """Infinite if it diverges, and NaN where the mean is undefined."""
+        if self.family.support == "classes":
+            raise InputError("Classes have no variance. mean() gives the probability of each.")
+        return self._each(Distribution.variance) if self._responses > 1 else self._answer(laws.variance)
 
     def std(self) -> Array:
         return np.sqrt(self.variance())
 
     def log_prob(self, y: Any) -> Array:
         """The log-density, or log-probability, of `y`. It is minus infinity outside the support."""
-        y = self._response(y)
-        return self._blanked(np.where(self.family.domain.contains(y), self._log_prob(y), -np.inf), y)
+        return self._answer(laws.log_density, *self._columns(y))
+
+    def mass(self, y: Any) -> Array:
+        """P(Y = y), which is 0 wherever the family has a density."""
+        if self._responses > 1:
+            return self._each(Distribution.mass, y)
+        (values,), log_prob = self._columns(y), self.log_prob(y)
+        is_mass = self.family.domain.discrete | ((values == 0) & has_atom(self.family))
+        return np.exp(np.where(is_mass | np.isnan(log_prob), log_prob, -np.inf))
 
     def cdf(self, y: Any) -> Array:
         """P(Y <= y)."""
-        domain, y = self.family.domain, self._response(y)
-        inside = self._evaluate(self._form("cdf"), {self.family.responses[0]: np.floor(y) if domain.discrete else y})
-        below = y < domain.lower if domain.closed else y <= domain.lower
-        return self._blanked(np.where(below, 0, np.where(y >= domain.upper, 1, inside)), y)
+        if self._responses > 1:
+            return self._each(Distribution.cdf, y)
+        return self._checked(laws.probability, *self._columns(y))
+
+    def sf(self, y: Any) -> Array:
+        """P(Y > y), which keeps its digits where it is tiny."""
+        if self._responses > 1:
+            return self._each(Distribution.sf, y)
+        return self._checked(functools.partial(laws.probability, above=True), *self._columns(y))
+
+    def crps(self, y: Any) -> Array:
+        """The continuous ranked probability score of `y`, in its units; for classes, the ranked probability score."""
+        if self._responses > 1:
+            return self._each(Distribution.crps, y)
+        return self._checked(laws.crps, *self._columns(y))
 
     def quantile(self, probability: Any) -> Array:
         """The smallest y with P(Y <= y) >= probability. A list or tuple gives a column per probability."""
         if isinstance(probability, list | tuple):
-            return np.column_stack([self.quantile(each) for each in probability])
+            return np.stack([self.quantile(each) for each in probability], axis=1)
+        if self._responses > 1:
+            return self._each(lambda each: each.quantile(probability))
         probability = self._per_row(probability)
         if ((probability < 0) | (probability > 1)).any():
             raise InputError("A quantile's probability must lie between 0 and 1; for the 95th centile give 0.95.")
-        if self.family.form("quantile") is None and self.family.domain.discrete:
-            return self._blanked(self._count_quantile(probability), probability)
-        return self._blanked(self._evaluate(self._form("quantile"), {PROBABILITY: probability}), probability)
+        return self._labelled(self._checked(laws.quantile, probability))
 
     def sample(self, size: int | None = None, seed: int | np.random.Generator | None = None) -> Array:
         """One draw per row or, with `size`, an array of shape (size, rows). Classes come as their labels."""
-        uniform = np.random.default_rng(seed).random(self.rows if size is None else (size, self.rows))
-        if self.family.support != "classes":
-            return self.quantile(uniform)
-        index = (uniform[..., None] > self.mean().cumsum(axis=1)[:, :-1]).sum(axis=-1)
-        return np.where(self._valid, np.array(self.classes, dtype=object)[index], None)  # type: ignore[call-overload]
+        if size is not None and not (isinstance(size, int | np.integer) and size >= 0):
+            raise InputError(f"size is the number of draws for each row, a whole number; it is {size!r:.60}.")
+        random, shape = np.random.default_rng(seed), (self.rows,) if size is None else (size, self.rows)
+        width = self._responses if self._responses > 1 else None
+        return self._labelled(self._answer(lambda members: draw(members, random), shape=shape, width=width))
 
-    def _count_quantile(self, probability: Array) -> Array:
-        """Bisect between bounds that Cantelli's inequality gives."""
-        mean, std = self.mean(), self.std()
-        with np.errstate(all="ignore"):
-            odds = np.sqrt(probability / (1 - probability))
-            low, high = np.maximum(np.floor(mean - std / odds) - 1, -1), np.ceil(mean + std * odds)
-        high = np.where(probability == 0, 0, high)
-        while (open_ := np.isfinite(high) & (high - low > np.maximum(1, 4 * np.spacing(high)))).any():
-            middle = np.floor((low + high) / 2)
-            reached = self.cdf(middle) >= probability
-            low, high = np.where(open_ & ~reached, middle, low), np.where(open_ & reached, middle, high)
-        return high
+    @property
+    def _responses(self) -> int:
+        return len(self.family.responses)
 
-    def _form(self, name: str) -> sympy.Expr:
-        if (form := self.family.form(name)) is None:
-            raise InputError(f"The {self.family.name} family has no {name}.")
-        return form
-
-    def _log_prob(self, y: Any) -> Array:
-        return self._evaluate(self.family.log_density, {self.family.responses[0]: y})
-
-    def _evaluate(self, expression: sympy.Expr, extra: dict[sympy.Symbol, Any] | None = None) -> Array:
-        values = {
-            **dict(zip(self.likelihood.predictors, self.predictors, strict=True)),
-            **dict(zip((known.symbol for known in self.family.known), self.known, strict=True)),
-            **(extra or {}),
-            None: np.broadcast_to(0.0, self.rows),  # so that a constant still comes once per row
-        }
-        return self._blanked(evaluate(self.likelihood.composed(expression), values))
+    @cached_property
+    def _members(self) -> Members:
+        arrays = (np.asarray(values, dtype=float) for values in (*self.predictors, *self.known))
+        return Members(self.likelihood, tuple(a.reshape(()) if a.size == 1 else a for a in arrays), self.rows)
 
     @cached_property
     def _valid(self) -> Array:
         """The rows whose parameters exist: a link such as the identity can leave their domain at new rows."""
-        valid = ~functools.reduce(np.logical_or, map(np.isnan, (*self.predictors, *self.known)))
+        valid = ~functools.reduce(np.logical_or, map(np.isnan, self._members.values))
         if self.likelihood.feasible.free_symbols:
-            values = dict(zip(self.likelihood.predictors, self.predictors, strict=True))
-            valid = valid & (evaluate(self.likelihood.feasible, values) == 1)
+            valid = valid & (self._members.evaluate_composed(self.likelihood.feasible) == 1)
         return np.asarray(valid)
 
-    def _blanked(self, values: Array, argument: Array | None = None) -> Array:
-        valid = self._valid if argument is None else self._valid & ~np.isnan(argument)
-        return values if valid.all() else np.where(valid, values, np.nan)
+    def _usable(self, *arguments: Array) -> Array:
+        return functools.reduce(np.logical_and, (~np.isnan(each) for each in arguments), self._valid)
 
-    def _response(self, y: Any) -> Array:
+    def _answer(
+        self, law: Callable[..., Array], *arguments: Array, shape: tuple[int, ...] = (), width: int | None = None
+    ) -> Array:
+        """Apply a law to the cells that have parameters and arguments, in the shape that those broadcast to.
+
+        A law that gives several numbers for each cell has their `width`.
+        """
+        shape = np.broadcast_shapes(shape, (self.rows,), *(each.shape for each in arguments))
+        members, usable = self._members, self._usable(*arguments)
+        cells = None if usable.all() else np.flatnonzero(np.broadcast_to(usable, shape))
+
+        def flat(values: Array) -> Array:
+            if values.size == 1:
+                return values.reshape(())
+            whole = np.broadcast_to(values, shape).reshape(-1)
+            return whole if cells is None else whole[cells]
+
+        count, last = math.prod(shape) if cells is None else len(cells), () if width is None else (width,)
+        if not count:
+            return np.full((*shape, *last), np.nan)
+        with np.errstate(all="ignore"):
+            found = law(Members(self.likelihood, tuple(map(flat, members.values)), count), *map(flat, arguments))
+        if cells is not None:
+            found, some = np.full((math.prod(shape), *last), np.nan), found
+            found[cells] = some
+        return found.reshape(*shape, *last)
+
+    def _checked(self, law: Callable[..., Array], argument: Array) -> Array:
+        """The same, for a quantity that every distribution has."""
+        found = self._answer(law, argument)
+        if np.isnan(found).any() and (failed := int((np.isnan(found) & self._usable(argument)).sum())):
+            warn(
+                f"{failed:,} of {found.size:,} values are NaN: the parameters of the {self.family.name} family are "
+                "at a limit there, or its density could not be integrated to one."
+            )
+        return found
+
+    def _each(self, method: Callable[..., Array], *y: Any) -> Array:
+        """A method of every marginal, along a last axis."""
+        columns = [self._columns(values) for values in y]
+        return np.stack([method(self.marginal(j), *(c[j] for c in columns)) for j in range(self._responses)], axis=-1)
+
+    def _labelled(self, values: Array) -> Array:
+        if self.family.support != "classes":
+            return values
+        labels = np.array([*(self.classes or ()), None], dtype=object)
+        return labels[np.nan_to_num(values, nan=-1).astype(int)]
+
+    def _columns(self, y: Any) -> tuple[Array, ...]:
+        """Each response as numbers."""
+        if self._responses > 1:
+            values = _numbers(y)
+            if values.shape[-1:] != (self._responses,):
+                raise InputError(f"Give a column for each of the {self._responses} responses, not {values.shape}.")
+            return tuple(self._per_row(values[..., j]) for j in range(self._responses))
         if self.classes is None or (self.family.support == "binary" and np.asarray(y).dtype.kind in "biuf"):
-            return self._per_row(y)
+            return (self._per_row(y),)
         index = {label: k for k, label in enumerate(self.classes)}
         labels = np.asarray(y, dtype=object)
         for label in set(labels.flat) - set(index):
             raise unknown("class", label, map(str, self.classes))
-        return self._per_row(np.vectorize(index.__getitem__, otypes=[float])(labels))
+        return (self._per_row(np.vectorize(index.__getitem__, otypes=[float])(labels)),)
 
     def _per_row(self, values: Any) -> Array:
-        array = np.asarray(values, dtype=float)
+        array = _numbers(values)
         if array.ndim and self.rows != 1 and array.shape[-1] not in (1, self.rows):
             raise InputError(
                 f"Got {array.shape[-1]:,} values for {self.rows:,} rows. Give one value, one per row, "
                 "or a column of shape (k, 1) to use each of k values for every row."
             )
         return array
+
+
+def _numbers(values: Any) -> Array:
+    try:
+        return np.asarray(values, dtype=float)
+    except (TypeError, ValueError):
+        raise InputError(f"Expected a number or an array of numbers, and got {values!r:.60}.") from None

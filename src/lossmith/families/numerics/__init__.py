@@ -1,0 +1,1 @@
+"""What a family does not state in closed form, computed from its log-density."""

@@ -1,0 +1,256 @@
+"""Densities by adaptive Clenshaw-Curtis quadrature, all rows at once.
+
+The support is mapped to the whole line as u (the response itself, its log or its logit), and u to
+t = asinh((u - peak) / width). In t every density is about 1 wide, and power tails decay exponentially.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import sympy
+from numpy.polynomial import chebyshev
+from scipy.special import expit
+
+from lossmith.algebra.domains import Domain
+from lossmith.algebra.symbolic import FUNCTIONS
+from lossmith.arrays import Array
+from lossmith.families.likelihood import Likelihood
+from lossmith.families.numerics.members import Members
+from lossmith.families.numerics.panels import NEGLIGIBLE, Panels, Tail, climb, unfinished
+from lossmith.families.numerics.structure import roots_in
+
+_U = sympy.Symbol("`u", real=True)
+
+_NODES = chebyshev.chebpts2(25)
+_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, len(_NODES) - 1))
+_TO_INTEGRAL = chebyshev.chebint(_TO_SERIES, lbnd=-1)
+_RISING = chebyshev.chebvander(_NODES, len(_NODES)) @ _TO_INTEGRAL
+_WEIGHTS = _RISING[-1]
+# Nodes at the very ends let no jump go unseen. A hair inside, they leave one on an edge to the other panel.
+_INSET = 1 - 1e-13
+
+# In log distance, where panels give way to a power law: far enough to be exact, and short of overflow.
+_FAR, _GAP = 128.0, 32.0
+_EDGES = np.array([1.25, 2.25, 3.25, 4.5, 6, 8, 12, 16, 24, 32, 64, _FAR])
+_FINE_EDGES = np.concatenate([np.arange(1, 256) / 16, _EDGES[_EDGES >= 16]])
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The map between a support and the whole line."""
+
+    domain: Domain
+
+    @property
+    def ends(self) -> int:
+        return int(np.isfinite(self.domain.lower)) + int(np.isfinite(self.domain.upper))
+
+    def to_u(self, y: Array) -> Array:
+        lower, upper = self.domain.lower, self.domain.upper
+        if not self.ends:
+            return y
+        y = np.clip(y, lower, upper)
+        return np.log(y - lower) - (np.log(upper - y) if self.ends == 2 else 0)
+
+    def to_y(self, u: Array) -> Array:
+        lower, upper = self.domain.lower, self.domain.upper
+        return u if not self.ends else lower + (np.exp(u) if self.ends == 1 else (upper - lower) * expit(u))
+
+    def slope(self, u: Array) -> Array | float:
+        if self.ends == 2:
+            return (self.domain.upper - self.domain.lower) * expit(u) * expit(-u)
+        return np.exp(u) if self.ends else 1.0
+
+    def symbolic(self) -> tuple[sympy.Expr, sympy.Expr]:
+        """The response in terms of u, and the log of its slope."""
+        if not self.ends:
+            return _U, sympy.S.Zero
+        lower = sympy.Rational(self.domain.lower)
+        if self.ends == 1:
+            return lower + sympy.exp(_U), _U
+        length, softplus = sympy.Rational(self.domain.upper) - lower, FUNCTIONS["softplus"]
+        return lower + length * FUNCTIONS["sigmoid"](_U), sympy.log(length) - softplus(_U) - softplus(-_U)
+
+
+@functools.lru_cache(maxsize=256)
+def _in_u(likelihood: Likelihood) -> tuple[sympy.Expr, list[sympy.Expr], list[sympy.Expr]]:
+    """The log-density of u, rewritten so that it holds where y rounds to an end, and landmarks in u and in y."""
+    family, y = likelihood.family, likelihood.family.responses[0]
+    density = family.log_density.xreplace({sympy.Eq(y, 0): sympy.false, sympy.Ne(y, 0): sympy.true})
+    response, log_slope = _Axis(family.domain).symbolic()
+    composed = likelihood.composed(density.xreplace({y: response}) + log_slope)
+    ends = [end for end in map(family.form, ("lowest", "highest")) if end is not None]
+    return composed, roots_in(composed, _U) if response != _U else [], [*roots_in(density, y), *ends]
+
+
+class Densities:
+    """The continuous part of each row's distribution, located and ready to be cut into panels."""
+
+    def __init__(self, members: Members, thorough: bool = False) -> None:
+        self.members, self.axis, self.thorough = members, _Axis(members.family.domain), thorough
+        self.expression, in_u, in_y = _in_u(members.likelihood)
+        marks = [*map(members.evaluate_composed, in_u), *(self.axis.to_u(members.evaluate(root)) for root in in_y)]
+        self.landmarks = np.reshape(marks, (len(marks), members.rows)).T
+        natural = np.column_stack([members.evaluate(p.symbol) for p in members.family.parameters])
+        guesses = np.column_stack([self.landmarks, self.axis.to_u(natural), np.zeros(members.rows)])
+        guesses = np.where(np.isfinite(guesses), guesses, 0)
+        size = np.abs(natural).max(axis=1)
+        step = np.ones(members.rows) if self.axis.ends else np.where((size > 0) & (size < np.inf), size, 1)
+        self.peak, self.width = climb(self._log_density, guesses, step)
+        self.centre = self.axis.to_y(self.peak)
+
+    def _log_density(self, owner: Array, u: Array) -> Array:
+        return self.members.on_grid(self.expression, _U, owner, u)
+
+    def _to_t(self, u: Array) -> Array:
+        return np.arcsinh((u.T - self.peak) / self.width).T
+
+    def _at(self, owner: Array, t: Array) -> tuple[Array, Array, Array]:
+        """At each line of t: u, its slope, and the log-density of u."""
+        width, sinh = self.width[owner, None], np.sinh(t)
+        u = self.peak[owner, None] + width * sinh
+        return u, width * np.cosh(t), self._log_density(owner, u)
+
+    def _emphasis(self, owner: Array, u: Array, order: float) -> Array | float:
+        """How much more than its probability a point counts towards a moment of this order."""
+        if not order or self.axis.ends == 2:
+            return 1.0
+        offset = u - self.peak[owner, None]
+        distance = np.abs(np.expm1(offset) if self.axis.ends else offset)
+        unit = np.minimum(self.width, 1) if self.axis.ends else self.width
+        return np.minimum((1 + distance / unit[owner, None]) ** order, 1e300)
+
+    def _reach(self, point: Array) -> tuple[Array, Array]:
+        """The first and last t that panels may cover."""
+        far = np.full(self.members.rows, _FAR)
+        last = far
+        if self.axis.ends == 1:
+            last = np.arcsinh(np.minimum(np.maximum(_FAR, 40 * self.width), 700 - self.peak) / self.width)
+        first = -np.arcsinh(1e4 * np.maximum(1, 1 / self.width)) if self.axis.ends else -far
+        last = -first if self.axis.ends == 2 else last
+        point = np.where(np.isfinite(point), point, 0)
+        return np.minimum(first, point), np.maximum(last, point)
+
+    def _tail(self, end: Array, needed: Array) -> Tail:
+        everyone = np.arange(self.members.rows)
+        if self.axis.ends:
+            distance = self.width * np.sinh(end)
+            inner, outer = self._log_density(everyone, (self.peak + distance)[:, None] - [_GAP, 0]).T
+            distance = self.axis.to_y(self.peak + distance)
+        else:
+            u, slope, heights = self._at(everyone, end[:, None] - np.sign(end)[:, None] * [_GAP, 0])
+            (inner, outer), distance = (heights + np.log(slope)).T, np.abs(u[:, 1] - self.peak)
+        return Tail.through(distance, inner, np.where(needed, outer, -np.inf), _GAP, 1e-11)
+
+    def _first_panels(self, point: Array, order: float, floor: Array) -> tuple[Array, Array, Array, tuple[Tail, Tail]]:
+        rows, grid = np.arange(self.members.rows), _FINE_EDGES if self.thorough else _EDGES
+        first, last = self._reach(point)
+        fixed = np.broadcast_to(np.concatenate([-grid, [0], grid]), (len(rows), 2 * len(grid) + 1))
+        marks = np.nan_to_num(np.column_stack([self._to_t(self.landmarks), point]), posinf=0, neginf=0)
+        edges = np.sort(np.column_stack([first, last, fixed, marks]).clip(first[:, None], last[:, None]), axis=1)
+        u, slope, heights = self._at(rows, edges)
+        matters = np.exp(heights) * slope * self._emphasis(rows, u, order) > NEGLIGIBLE * floor[:, None]
+        matters |= edges == 0
+        # One more panel on each side, where the density falls to nothing.
+        since, until = matters.cumsum(axis=1) > 0, matters[:, ::-1].cumsum(axis=1)[:, ::-1] > 0
+        used = (since[:, 1:] & until[:, :-1] | self.thorough) & (edges[:, 1:] > edges[:, :-1])
+        used[~used.any(axis=1), 0] = True
+        left = Tail.none(len(rows)) if self.axis.ends else self._tail(first, matters[:, 0])
+        right = Tail.none(len(rows)) if self.axis.ends == 2 else self._tail(last, matters[:, -1])
+        return np.nonzero(used)[0], edges[:, :-1][used], edges[:, 1:][used], (left, right)
+
+    def panels(self, order: float = 0, y: Array | None = None, floor: Array | None = None) -> Panels:
+        """Panels fine enough for a moment of this order, or a probability as small as `floor`, with an edge at `y`."""
+        point = np.zeros(self.members.rows) if y is None else self._to_t(self.axis.to_u(y))
+        floor = np.ones(self.members.rows) if floor is None else floor.clip(1e-290, 1)
+        owner, low, high, tails = self._first_panels(point, order, floor)
+        done = []
+        for depth in range(60):
+            half, middle = (high - low) / 2, (high + low) / 2
+            u, slope, heights = self._at(owner, middle[:, None] + half[:, None] * (_INSET * _NODES))
+            slope *= half[:, None]
+            values = np.exp(heights) * slope
+            weighted = values * self._emphasis(owner, u, order)
+            error = np.abs(weighted @ _TO_SERIES[-4:].T).max(axis=1)
+            split = unfinished(owner, error, weighted.min(axis=1), floor) & (depth < 59)
+            split &= (low < middle) & (middle < high) & (u[:, 0] < u[:, -1])
+            done.append([part[~split] for part in (owner, middle, half, u, slope, values)])
+            if not split.any():
+                break
+            owner = np.tile(owner[split], 2)
+            low, high = np.concatenate([low[split], middle[split]]), np.concatenate([middle[split], high[split]])
+        owner, middle, *others = map(np.concatenate, zip(*done, strict=True))
+        ordered = np.lexsort((middle, owner))
+        owner, self._middle, self._half, u, slope, values = (part[ordered] for part in (owner, middle, *others))
+        self._values = values
+        return Panels(
+            owner,
+            self.axis.to_y(u),
+            values * _WEIGHTS,
+            lambda: slope * self.axis.slope(u) * _WEIGHTS,
+            lambda: values @ _RISING.T,
+            (self._middle > point[owner])[:, None],
+            self.centre,
+            tails,
+        )
+
+    def share(self, y: Array, above: bool) -> tuple[Array, Array]:
+        """P(Y > y) or P(Y <= y). Like the methods below, it also returns the total mass that was found."""
+        point = self._to_t(self.axis.to_u(y))
+        _, slope, height = self._at(np.arange(len(y)), point[:, None])
+        # In its own tail a probability is about the density times the distance over which that falls.
+        floor = np.where((point > 0) == above, (np.exp(height) * slope)[:, 0] / (1 + np.abs(height[:, 0])), 1)
+        panels = self.panels(0, y, np.where(floor > 0, floor, 1))
+        return panels.share(above), panels.total
+
+    def moment(self, order: int) -> tuple[Array, Array]:
+        panels = self.panels(order)
+        return panels.moments()[order - 1], panels.total
+
+    def crps(self, y: Array) -> tuple[Array, Array]:
+        panels = self.panels(0.5, y)
+        first, last = panels.y[panels.first[:-1], 0], panels.y[panels.first[1:] - 1, -1]
+        return panels.squared_error(panels.passed) + np.abs(y - y.clip(first, last)), panels.total
+
+    def quantile(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """The response with the probabilities `lower` below it and `upper` above it."""
+        least = np.minimum(lower, upper)
+        panels = self.panels(floor=np.where(least > 0, least, 1))
+        panel, wanted = panels.holding(lower, upper)
+        t = self._middle[panel] + self._half[panel] * _solve(self._values[panel], wanted)
+        y = self.axis.to_y(self.peak + self.width * np.sinh(t))
+        for side, tail, share in zip((-1, 1), panels.tails, (lower, upper), strict=True):
+            excess = tail.moment(0) / (share * panels.total)
+            y = np.where(excess > 1, self.centre + side * tail.distance * excess ** (1 / tail.rate), y)
+            y = y if share.all() else np.where(share == 0, self._end(side), y)
+        return y, panels.total
+
+    def _end(self, side: int) -> Array:
+        """The end of the support: the nearest landmark beyond which there is no density, or else the domain's."""
+        marks = np.column_stack([self.landmarks, np.full(self.members.rows, side * np.inf)])
+        hair, everyone = side * 1e-6 * self.width[:, None], np.arange(self.members.rows)
+        outermost = np.where(np.isfinite(marks), side * marks, -np.inf).max(axis=1, keepdims=True)
+        ended = self._log_density(everyone, marks + hair) == -np.inf
+        ended &= self._log_density(everyone, side * outermost + hair) == -np.inf
+        ended &= side * (marks - self.peak[:, None]) >= 0
+        return self.axis.to_y(side * np.where(ended, side * marks, np.inf).min(axis=1))
+
+
+def _solve(values: Array, wanted: Array) -> Array:
+    """Where between -1 and 1 the integral of the polynomial through each line of `values` reaches `wanted`."""
+    rows, rising = np.arange(len(values)), values @ _RISING.T
+    after = (rising < wanted[:, None]).sum(axis=1).clip(1, len(_NODES) - 1)
+    low, high, start, end = _NODES[after - 1], _NODES[after], rising[rows, after - 1], rising[rows, after]
+    x = low + (high - low) * np.nan_to_num((wanted - start) / (end - start)).clip(0, 1)
+    integral, series = _TO_INTEGRAL @ values.T, _TO_SERIES @ values.T
+    for _ in range(40):
+        excess = chebyshev.chebval(x, integral, tensor=False) - wanted
+        low, high = np.where(excess < 0, x, low), np.where(excess < 0, high, x)
+        newton = x - excess / chebyshev.chebval(x, series, tensor=False)
+        x, before = np.where((low <= newton) & (newton <= high), newton, (low + high) / 2), x
+        if not (np.abs(x - before) > 1e-10).any():
+            break
+    return x

@@ -1,0 +1,219 @@
+"""The CDF, quantiles, moments and CRPS of members of a family: its closed form, or else the numerical one.
+
+Each function takes one value for all rows or one per row, and returns one per row. A numerical result is NaN
+where the density could not be integrated to one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, ndtri
+
+from lossmith.arrays import Array
+from lossmith.families.family import PROBABILITY
+from lossmith.families.numerics.continuous import Densities
+from lossmith.families.numerics.discrete import Counts, search
+from lossmith.families.numerics.interpolation import interpolated
+from lossmith.families.numerics.members import Members
+from lossmith.families.numerics.structure import has_atom, standardised
+from lossmith.threads import chunks, over_spans
+
+_CHUNK_ROWS = 1_024
+_MASS_TOLERANCE = 1e-5
+# Below this, 1 - CDF has too few digits left.
+_THIN_TAIL = 1e-5
+
+# From a located batch of rows and their arguments: the answers, and the total mass that was found.
+Question = Callable[[Any, Array], tuple[Array, Array]]
+
+
+def atom(members: Members) -> Array:
+    """The probability of exactly zero in a family of amounts."""
+    if not has_atom(members.family):
+        return np.zeros(())
+    return np.exp(members.evaluate(members.family.log_density, {members.family.responses[0]: 0.0}))
+
+
+def total_mass(members: Members) -> Array:
+    """The integral or sum of the density, which is 1 for a proper one."""
+    with np.errstate(all="ignore"):
+        _, found = _asked(members, lambda rows, _: (rows.panels().total,) * 2, np.zeros(members.rows))
+    return found
+
+
+def log_density(members: Members, *y: Array) -> Array:
+    """Minus infinity outside the support."""
+    family = members.family
+    values = members.evaluate(family.log_density, dict(zip(family.responses, y, strict=True)))
+    inside = functools.reduce(np.logical_and, map(family.domain.contains, y), ~np.isnan(values))
+    return values if inside.all() else np.where(inside, values, -np.inf)
+
+
+def class_probabilities(members: Members) -> Array:
+    """A column per class."""
+    classes = range(len(members.family.classes))  # type: ignore[attr-defined]
+    return np.exp(np.column_stack([log_density(members, np.asarray(float(k))) for k in classes]))
+
+
+def _classes_up_to(members: Members, y: Array) -> tuple[Array, Array]:
+    """The probabilities of the classes, and which of them come no later than `y`."""
+    shares = class_probabilities(members)
+    return shares, np.arange(shares.shape[1]) <= y[..., None]
+
+
+def probability(members: Members, y: Array, above: bool = False) -> Array:
+    """P(Y <= y), or P(Y > y)."""
+    family, (lowest, highest) = members.family, members.ends()
+    if family.support == "classes":
+        shares, reached = _classes_up_to(members, y)
+        return (shares * (reached != above)).sum(axis=1).clip(0, 1)
+    y = np.floor(y) if family.domain.discrete else y
+    under = (y < lowest) | ((y == lowest) & (not family.domain.discrete) & ((y != 0) | (not has_atom(family))))
+    over = y >= highest
+    if (form := family.form("cdf")) is None:
+        inside = _tail_probability(members, y, above)
+    else:
+        inside = members.evaluate(form, {family.responses[0]: y})
+        if above and len(thin := np.flatnonzero(((inside := 1 - inside) < _THIN_TAIL) & ~over)):
+            exact = _tail_probability(members.take(thin), y[thin] if y.ndim else y, above)
+            inside[thin] = np.where(np.isnan(exact), inside[thin], exact)
+    inside = inside.clip(0, 1)
+    return np.where(under, float(above), np.where(over, float(not above), inside)) if (under | over).any() else inside
+
+
+def _tail_probability(members: Members, y: Array, above: bool) -> Array:
+    if (form := members.family.form("log_sf" if above else "log_cdf")) is not None:
+        return np.exp(members.evaluate(form, {members.family.responses[0]: y}))
+    zero, (standard, shift, scale) = atom(members), standardised(members)
+    share = _numerical(standard, lambda rows, z: rows.share(z, above), (y - shift) / scale)
+    return np.where(zero == 1, 0, (1 - zero) * share) + zero * ((y < 0) == above)
+
+
+def quantile(members: Members, level: Array) -> Array:
+    """The least y with P(Y <= y) >= level."""
+    family = members.family
+    if family.support == "classes":
+        return (class_probabilities(members).cumsum(axis=1)[:, :-1] < level[..., None]).sum(axis=1).astype(float)
+    if (form := family.form("quantile")) is not None:
+        return members.evaluate(form, {PROBABILITY: level})
+    is_stated = all(family.form(name) is not None for name in ("cdf", "variance"))
+    if family.domain.discrete and is_stated and ((level > 0) & (level < 1 - 1e-9)).all():
+        return _searched_quantile(members, np.broadcast_to(level, members.rows))
+    zero, (standard, shift, scale) = atom(members), standardised(members)
+    lower, upper, at_zero = level, 1 - level, np.zeros((), dtype=bool)
+    if has_atom(family):
+        negative = probability(members, np.zeros(())) - zero if family.domain.lower < 0 else 0.0
+        at_zero = (level >= negative) & (level <= negative + zero)
+        lower = np.where(at_zero, 1, np.where(level < negative, level, level - zero))
+        upper = np.where(at_zero, 1, np.where(level < negative, upper - zero, upper))
+    odds = np.log(lower) - np.log(upper)
+    found = _numerical(standard, lambda rows, x: rows.quantile(expit(x), expit(-x)), odds, signed=True)
+    return np.where(at_zero, 0, shift + scale * found)
+
+
+def _searched_quantile(members: Members, level: Array) -> Array:
+    centre, spread = mean(members), np.sqrt(variance(members))
+    normal = ndtri(level)
+    # The skewness term is that of the Poisson and gamma families.
+    guess = centre + spread * normal + spread**2 / centre * (normal**2 - 1) / 6
+    guess = np.round(np.nan_to_num(guess, posinf=0)).clip(0, 2.0**52)
+    return search(lambda rows, y: probability(members.take(rows), y), level, guess)
+
+
+def mean(members: Members) -> Array:
+    if (form := members.family.form("mean")) is not None:
+        return members.evaluate(form)
+    zero = atom(members)
+    return np.where(zero == 1, 0, (1 - zero) * _numerical_moment(members, 1))
+
+
+def variance(members: Members) -> Array:
+    if (form := members.family.form("variance")) is not None:
+        return members.evaluate(form)
+    spread, zero = _numerical_moment(members, 2), atom(members)
+    if not has_atom(members.family):
+        return spread
+    return np.where(zero == 1, 0, (1 - zero) * (spread + zero * _numerical_moment(members, 1) ** 2))
+
+
+def _numerical_moment(members: Members, order: int) -> Array:
+    standard, shift, scale = standardised(members)
+    found = _numerical(standard, lambda rows, _: rows.moment(order), np.zeros(()), signed=order == 1)
+    return shift + scale * found if order == 1 else scale * scale * found
+
+
+def crps(members: Members, y: Array) -> Array:
+    """The integral over x of (P(Y <= x) - [y <= x]) squared."""
+    family = members.family
+    if family.support == "classes":
+        shares, reached = _classes_up_to(members, y - 1)
+        return ((shares.cumsum(axis=1) - ~reached)[:, :-1] ** 2).sum(axis=1)
+    if (form := family.form("crps")) is not None and family.domain.contains(y).all():
+        return members.evaluate(form, {family.responses[0]: y})
+    zero, (standard, shift, scale) = atom(members), standardised(members)
+
+    def without_atom(at: Array) -> Array:
+        return scale * _numerical(standard, lambda rows, z: rows.crps(z), (at - shift) / scale)
+
+    score = without_atom(np.where(np.isinf(y), 0, y))
+    if has_atom(family):
+        score = zero * np.abs(y) + np.where(zero == 1, 0, (1 - zero) * (score - zero * without_atom(np.zeros(()))))
+    return np.where(np.isinf(y), np.inf, score)
+
+
+def _numerical(members: Members, question: Question, argument: Array, signed: bool = False) -> Array:
+    """The answer for each row, by as few integrals as the ways in which rows differ allow."""
+    columns = [_collapsed(column) for column in (*members.values, np.asarray(argument))]
+    varying = [k for k, column in enumerate(columns) if column.ndim]
+
+    def direct(points: Array) -> Array:
+        *values, at = (points[varying.index(k)] if k in varying else column for k, column in enumerate(columns))
+        some = dataclasses.replace(members, values=tuple(values), rows=points.shape[1])
+        answers, total = _asked(some, question, np.broadcast_to(at, some.rows))
+        return np.where(np.abs(total - 1) <= _MASS_TOLERANCE, answers, np.nan)
+
+    if not varying:
+        return np.repeat(direct(np.zeros((0, 1))), members.rows)
+    points = np.array([columns[k] for k in varying])
+    if _repeats(points):
+        distinct, places = np.unique(points, axis=1, return_inverse=True)
+        return direct(distinct)[places.ravel()]
+    if len(varying) <= 2 and not members.family.domain.discrete:
+        return interpolated(direct, points, signed)
+    return direct(points)
+
+
+def _collapsed(column: Array) -> Array:
+    return column[0] if column.ndim and len(column) and (column == column[0]).all() else column
+
+
+def _repeats(points: Array) -> bool:
+    """Whether rows are often alike, as they are when only factors predict."""
+    few = points[:, :: max(points.shape[1] // 512, 1)]
+    return points.shape[1] > 64 and np.unique(few, axis=1).shape[1] < 0.5 * few.shape[1]
+
+
+def _asked(members: Members, question: Question, argument: Array) -> tuple[Array, Array]:
+    """Answers and total masses. Rows whose mass is not one are searched again, for a peak that was missed."""
+    kind = Counts if members.family.domain.discrete else Densities
+    answers, totals = np.full(members.rows, np.nan), np.full(members.rows, np.nan)
+    gaps = np.isnan(argument) | sum(map(np.isnan, members.values), np.zeros(members.rows)).astype(bool)
+
+    def ask(rows: Array, thorough: bool, size: int) -> None:
+        def work(span: slice) -> None:
+            with np.errstate(all="ignore"):
+                for part in (rows[each] for each in chunks(span, size)):
+                    some = members.take(part)
+                    answers[part], found = question(kind(some, thorough), argument[part])
+                    totals[part] = found + atom(some)
+
+        over_spans(work, len(rows))
+
+    ask(np.flatnonzero(~gaps), False, _CHUNK_ROWS)
+    ask(np.flatnonzero(~gaps & ~(np.abs(totals - 1) <= 1e-7)), True, _CHUNK_ROWS // 32)
+    return answers, totals

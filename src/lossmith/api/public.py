@@ -1,26 +1,40 @@
 """Every name that `lossmith` itself offers."""
 
+from lossmith.api.comparing import Comparison, compare
 from lossmith.api.fitting import fit, fit_arrays
+from lossmith.api.inference import likelihood_ratio_test
 from lossmith.api.result import Fit
 from lossmith.api.storage import load
 from lossmith.assess.scores import Scores
 from lossmith.assess.splits import split
 from lossmith.errors import ConvergenceError, InputError, LossmithError, LossmithWarning, SeparationError
+from lossmith.families.derivation import Derivation, derive
 from lossmith.families.family import Family
+from lossmith.model.bootstrap import Bootstrap
 from lossmith.model.distribution import Distribution
+from lossmith.model.ratio_tests import RatioTest
+from lossmith.tables.files import File
 
 __all__ = [
+    "Bootstrap",
+    "Comparison",
     "ConvergenceError",
+    "Derivation",
     "Distribution",
     "Family",
+    "File",
     "Fit",
     "InputError",
     "LossmithError",
     "LossmithWarning",
+    "RatioTest",
     "Scores",
     "SeparationError",
+    "compare",
+    "derive",
     "fit",
     "fit_arrays",
+    "likelihood_ratio_test",
     "load",
     "split",
 ]

@@ -11,7 +11,9 @@ from lossmith.api.assessment import AssessmentMethods
 from lossmith.api.inference import InferenceMethods
 from lossmith.api.storage import StorageMethods
 from lossmith.arrays import Array
+from lossmith.families.derivation import Derivation
 from lossmith.families.family import Family
+from lossmith.model.covariance import with_errors
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import ByParameter
 from lossmith.model.summary import Summary, coefficient_table, summarise
@@ -27,6 +29,11 @@ class Fit(InferenceMethods, AssessmentMethods, StorageMethods):
     @property
     def family(self) -> Family:
         return self.model.family
+
+    @property
+    def derivation(self) -> Derivation:
+        """The steps from this fit's assumption to its loss."""
+        return self.model.derivation
 
     @cached_property
     def coefficients(self) -> ByParameter:
@@ -69,12 +76,13 @@ class Fit(InferenceMethods, AssessmentMethods, StorageMethods):
         """E[y] for each row, or a probability per class. A row with a missing value gives NaN in its place."""
         return self.model.mean(self._table(new, arrays))
 
-    def table(self, level: float = 0.95) -> pd.DataFrame:
-        """Estimates, standard errors, Wald tests and intervals, a row per coefficient."""
-        return coefficient_table(self.model, level)
+    def table(self, level: float = 0.95, kind: str | None = None, *, cluster: Any = None) -> pd.DataFrame:
+        """Estimates, Wald tests and intervals, a row per coefficient. Errors are chosen as in `std_errors`."""
+        return coefficient_table(with_errors(self.model, kind, cluster), level)
 
-    def summary(self) -> Summary:
-        return summarise(self.model)
+    def summary(self, kind: str | None = None, *, cluster: Any = None) -> Summary:
+        """What printing the fit shows, with errors chosen as in `std_errors`."""
+        return summarise(with_errors(self.model, kind, cluster))
 
     def __repr__(self) -> str:
         return str(self.summary())

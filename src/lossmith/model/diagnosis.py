@@ -6,6 +6,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, SeparationError, listed
+from lossmith.families.family import Family
 from lossmith.model.setup import Setup
 from lossmith.solvers.objective import Solution, Stop
 
@@ -116,7 +117,8 @@ def _refuse_separation(setup: Setup, k: int, direction: Array, solution: Solutio
     guilty = dict.fromkeys(terms[j] for j in np.argsort(-numeric) if numeric[j] > 0.1 * numeric.max())
     raise SeparationError(
         f"Separation: {listed(guilty)} can predict {listed(setup.problem.inputs.labels)} perfectly for some or all "
-        "rows, so no finite estimate exists. Leave that column out, or gather rows where the outcomes overlap.",
+        "rows, so no finite estimate exists. Leave that column out, or gather rows where the outcomes overlap."
+        + (" With penalty='firth' the estimates stay finite." if has_firth(family) else ""),
         last_iterate(setup, solution.point),
     )
 
@@ -148,3 +150,9 @@ def _boundary_note(setup: Setup, k: int, moving: Array, direction: Array) -> str
         f"At the optimum {_limit(setup, k, moving, direction)}: {cause}. "
         "The fit is that limit, and the coefficients that reach it have no standard error."
     )
+
+
+def has_firth(family: Family) -> bool:
+    """Whether Firth's penalty applies: to classes, and to counts whose score is linear in the count."""
+    linear_score = family.name in ("binomial", "poisson", "geometric") and family.predictive is family
+    return linear_score or family.support in ("binary", "classes")

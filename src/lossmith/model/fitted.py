@@ -15,6 +15,7 @@ import scipy.sparse
 from lossmith.algebra.domains import domain_named
 from lossmith.arrays import Array
 from lossmith.errors import InputError
+from lossmith.families.derivation import Derivation, derive
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
 from lossmith.hypotheses.linear import LinearPredictors
@@ -80,6 +81,18 @@ class Model:
     @property
     def bic(self) -> float:
         return math.log(self.observations) * self.degrees_of_freedom - 2 * self.log_likelihood
+
+    @cached_property
+    def derivation(self) -> Derivation:
+        """The loss for the parameters that vary by row; the first counts even where it does not."""
+        parameters = self.family.parameters
+        varying = [
+            p.name
+            for k, p in enumerate(parameters)
+            if self.held[k] is None and (p.option == parameters[0].option or self.predictors.names(k) != ["Intercept"])
+        ]
+        held = {p.name: value for p, value in zip(parameters, self.held, strict=True) if value is not None}
+        return derive(self.family, varying or None, **held)
 
     def require_training(self, purpose: str) -> Training:
         if self.training is None:

@@ -11,7 +11,6 @@ import pandas as pd
 import scipy.special
 
 from lossmith.errors import InputError
-from lossmith.families.derivation import implied_loss
 from lossmith.model.fitted import Model
 
 _HEADINGS = ("", "estimate", "std error", "statistic", "p-value", "2.5%", "97.5%")
@@ -90,17 +89,12 @@ def _labelled(pairs: list[tuple[str, str]]) -> str:
 
 def summarise(model: Model) -> Summary:
     family, table = model.family, coefficient_table(model)
-    varying = [
-        family.parameters[k].name
-        for k in model.predictors.spans
-        if k == 0 or model.predictors.names(k) != ["Intercept"]
-    ]
     opening = [
         (
             "Assumption",
             f"{', '.join(model.inputs.labels)} ~ {family.name}({', '.join(family.options)}), independently by row",
         ),
-        ("Loss", str(implied_loss(family, varying))),
+        ("Loss", model.derivation.headline),
     ]
     tables: list[tuple[str, list[tuple[str, ...]]]] = []
     for k, parameter in enumerate(family.parameters):

@@ -39,6 +39,11 @@ class Batches(Generic[B]):
         self.batches = batches
         self.rows = sum(batch.rows for batch in batches)
 
+    @property
+    def first(self) -> B:
+        """Some of the rows, at no cost."""
+        return self.batches[0]
+
     def total(self, function: Callable[[B], T]) -> T:
         """The sum of `function` over the batches, added in their order."""
         return functools.reduce(add, map(function, self.batches))

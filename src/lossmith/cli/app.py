@@ -10,9 +10,12 @@ from typing import Annotated
 import typer
 
 import lossmith
+from lossmith.cli.assess import compare, evaluate
+from lossmith.cli.explain import derive, families
 from lossmith.cli.fit import fit
 from lossmith.cli.groups import with_groups
 from lossmith.cli.output import complain
+from lossmith.cli.predict import predict
 from lossmith.errors import LossmithError, LossmithWarning
 
 app = typer.Typer(
@@ -21,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     rich_markup_mode="markdown",
 )
-for command in (fit,):
+for command in (fit, predict, evaluate, compare, derive, families):
     app.command()(with_groups(command))
 
 

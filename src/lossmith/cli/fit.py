@@ -1,44 +1,98 @@
 """`lossmith fit`."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import lossmith as ls
-from lossmith.cli.options import File, Formula, Parameters, Rows, option
+from lossmith.cli.modelling import Curve, Noise, Own, Penalised
+from lossmith.cli.options import File, Formula, Parameters, Reading, Rows, given_only, option, require_outputs
 from lossmith.cli.output import AsJson, show, show_json
+from lossmith.errors import InputError
+
+
+@dataclass
+class Holdout:
+    test: Annotated[
+        float | None, option("Held-out rows", "SHARE", "Keep this share, or count, of rows out of the fit to score it.")
+    ] = None
+    strata: Annotated[str | None, option("Held-out rows", "COLUMN", "Each of its values keeps its share.")] = None
+    group: Annotated[str | None, option("Held-out rows", "COLUMN", "Rows with the same value stay together.")] = None
+    time: Annotated[str | None, option("Held-out rows", "COLUMN", "The latest rows are held out.")] = None
+
+    def split(self, table: Any, seed: int | None) -> tuple[Any, Any]:
+        ways = given_only(strata=self.strata, group=self.group, time=self.time)
+        if self.test is None:
+            if ways:
+                raise InputError("--strata, --group and --time say how to hold rows out. Add --test 0.2.")
+            return table, None
+        size = int(self.test) if self.test > 1 and self.test.is_integer() else self.test
+        return ls.split(table, size, **ways, **given_only(seed=seed))
 
 
 def fit(
     file: File,
     formula: Formula,
     *,
-    family: Annotated[str, option("Model", "NAME", "The noise to assume; gaussian unless given.")] = "gaussian",
+    noise: Noise,
     parameters: Parameters,
+    seed: Annotated[int | None, option("Model", "NUMBER", "For all that is random: splits, folds, restarts.")] = None,
     rows: Rows,
+    errors: Annotated[str | None, option("Results", "KIND", "Standard errors: observed, robust, HC1 or HC3.")] = None,
+    cluster: Annotated[str | None, option("Results", "COLUMN", "Standard errors for groups of dependent rows.")] = None,
+    save: Annotated[str | None, option("Results", "PATH", "Save the model as JSON, for `lossmith predict`.")] = None,
+    report: Annotated[str | None, option("Results", "PATH", "Write an HTML page with checks and plots.")] = None,
+    holdout: Holdout,
+    penalised: Penalised,
+    curve: Curve,
+    own: Own,
+    reading: Reading,
     as_json: AsJson = False,
 ) -> None:
     """Fit a model, and print the assumption, the loss that it implies and the coefficients."""
-    from lossmith.families.registry import family_named
+    require_outputs([save, report], file)
+    from lossmith.model.covariance import with_errors
     from lossmith.tables.table import as_table
+    from lossmith.tables.wanted import named_in
 
-    chosen, table = family_named(family), as_table(file)
-    options = parameters.arguments() | rows.arguments(table) | {"link": parameters.links(chosen.options[0])}
-    fitted = ls.fit(formula, table, chosen, **options)
+    family, options, of_curve = noise.chosen(own), parameters.arguments(), curve.arguments()
+    options |= given_only(link=noise.links(family), penalty=penalised.chosen(), seed=seed)
+    table = as_table(reading.source(file), named_in(formula, options, vars(rows), vars(holdout), cluster))
+    training, test = holdout.split(table, seed)
+    fitting = ls.fit_curve if of_curve else ls.fit
+    fitted = fitting(formula, training, family=family, **options | rows.arguments(table) | of_curve)
+    if errors or cluster:
+        fitted = ls.Fit(with_errors(fitted.model, errors, cluster))
+    scores = {} if test is None else {"training": fitted.evaluate(), "held out": fitted.evaluate(test)}
+    if save:
+        fitted.save(save)
+    if report:
+        fitted.report(report, test)
+    _present(fitted, scores, as_json)
+
+
+def _present(fitted: "ls.Fit", scores: dict[str, Any], as_json: bool) -> None:
+    from lossmith.assess.scores import side_by_side
+
     if as_json:
-        show_json(describe(fitted))
+        show_json(_described(fitted) | {name.replace(" ", "_"): each.as_dict() for name, each in scores.items()})
     else:
-        show(fitted)
+        show(f"{fitted}\n\n{side_by_side(scores)}" if scores else fitted)
 
 
-def describe(fitted: "ls.Fit") -> dict[str, Any]:
+def _described(fitted: "ls.Fit") -> dict[str, Any]:
     model = fitted.model
     return {
         "formula": model.recipe.formula,
         "family": fitted.family.name,
+        "loss": fitted.derivation.headline,
         "rows": model.rows,
         "log_likelihood": fitted.log_likelihood,
         "aic": fitted.aic,
         "bic": fitted.bic,
+        "degrees_of_freedom": model.degrees_of_freedom,
         "coefficients": fitted.coefficients,
         "std_errors": fitted.std_errors() if model.uncertainty else None,
+        "errors": model.uncertainty.method if model.uncertainty else None,
+        "table": fitted.table().reset_index().to_dict("records"),
         "notes": fitted.notes,
     }

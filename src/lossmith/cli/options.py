@@ -1,18 +1,28 @@
-"""The options that describe a model, and their translation into the arguments of `lossmith.fit`."""
+"""The options that several commands share, and their translation into the library's arguments."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lossmith.errors import InputError
+from lossmith.writing import require_writable
+
+if TYPE_CHECKING:
+    from lossmith.tables.files import File as Source
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, Parquet or xlsx; - for standard input.")]
 Formula = Annotated[str, typer.Argument(metavar="FORMULA", help='Such as "rent ~ area + district".')]
+ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A file written by `lossmith fit --save`.")]
 
 
 def option(panel: str, metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+def switch(panel: str, name: str, text: str) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=panel)
 
 
 def number_or_text(text: str) -> float | str:
@@ -20,6 +30,32 @@ def number_or_text(text: str) -> float | str:
         return float(text)
     except ValueError:
         return text
+
+
+def number(flag: str, text: str) -> float:
+    if isinstance(value := number_or_text(text), str):
+        raise InputError(f"{flag} needs a number, and {text!r} is not one.")
+    return value
+
+
+def items(given: list[str] | None) -> list[str]:
+    """The values of an option that may be repeated, or given once with commas between them."""
+    return [item.strip() for text in given or [] for item in text.split(",") if item.strip()]
+
+
+def given_only(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def require_outputs(outputs: list[str | None], *inputs: str) -> None:
+    """Refuse, before any work is done, an output that cannot be written or that would destroy another file in use."""
+    taken = [Path(name).expanduser().resolve() for name in inputs if name != "-"]
+    for name in outputs:
+        if name is not None:
+            require_writable(name)
+            if (path := Path(name).expanduser().resolve()) in taken:
+                raise InputError(f"Writing {name!r} would replace a file that this command uses. Give another name.")
+            taken.append(path)
 
 
 def pairs(flag: str, example: str, given: list[str]) -> dict[str, str]:
@@ -41,17 +77,11 @@ class Parameters:
     set_: Annotated[
         list[str] | None, option("Model", "NAME=VALUE", 'Any parameter or option by name: "kappa=~ x".', "--set")
     ] = None
-    link: Annotated[
-        list[str] | None, option("Model", "LINK", "The link of the first parameter, or of another: sigma=softplus.")
-    ] = None
 
     def arguments(self) -> dict[str, Any]:
-        given = {"sigma": self.sigma, "nu": self.nu, "tau": self.tau} | pairs("--set", '"kappa=~ x"', self.set_ or [])
-        arguments: dict[str, Any] = {name: number_or_text(text) for name, text in given.items() if text is not None}
-        return arguments | ({} if self.quantile is None else {"quantile": self.quantile})
-
-    def links(self, first: str) -> dict[str, str]:
-        return pairs("--link", "sigma=log", [text if "=" in text else f"{first}={text}" for text in self.link or []])
+        named = pairs("--set", '"kappa=~ x"', self.set_ or [])
+        given = given_only(sigma=self.sigma, nu=self.nu, tau=self.tau) | named
+        return {name: number_or_text(text) for name, text in given.items()} | given_only(quantile=self.quantile)
 
 
 @dataclass
@@ -69,5 +99,31 @@ class Rows:
     truncate_above: Annotated[str | None, option("Rows", "LIMIT", "Only responses up to this were kept.")] = None
 
     def arguments(self, columns: Any) -> dict[str, float | str]:
-        given = {name: text for name, text in vars(self).items() if text is not None}
-        return {name: text if text in columns else number_or_text(text) for name, text in given.items()}
+        """A column's name, such as 2024, is not taken for a number."""
+        return {
+            name: text if text in columns else number_or_text(text) for name, text in given_only(**vars(self)).items()
+        }
+
+
+@dataclass
+class Reading:
+    """What a file may leave in doubt. A message says when one of these is needed."""
+
+    encoding: Annotated[str | None, option("File", "NAME", "If not UTF-8: cp1252, utf-16, shift_jis, ...")] = None
+    separator: Annotated[str | None, option("File", "CHARACTER", "What stands between cells; also tab or space.")] = (
+        None
+    )
+    decimal: Annotated[str | None, option("File", "MARK", "The decimal mark: point or comma.")] = None
+    date_format: Annotated[str | None, option("File", "FORMAT", 'Such as "%d/%m/%Y".')] = None
+    missing: Annotated[list[str] | None, option("File", "TEXT", "What marks a gap, in place of NA and the like.")] = (
+        None
+    )
+    skip: Annotated[int | None, option("File", "LINES", "How many lines stand above the header.")] = None
+    sheet: Annotated[str | None, option("File", "NAME", "The sheet of a workbook.")] = None
+
+    def source(self, path: str) -> "Source":
+        from lossmith.tables.files import File
+
+        marks = {"point": ".", "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
+        named = given_only(separator=self.separator, decimal=self.decimal)
+        return File(path, **vars(self) | {name: marks.get(text, text) for name, text in named.items()})

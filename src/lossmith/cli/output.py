@@ -12,15 +12,23 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON. A number that 
 
 
 def show(text: object) -> None:
-    print(_harmless(str(text), sys.stdout))
+    print(harmless(str(text), sys.stdout))
 
 
 def complain(kind: str, message: str) -> None:
-    print(_harmless(f"{kind}: {message}", sys.stderr), file=sys.stderr)
+    print(harmless(f"{kind}: {message}", sys.stderr), file=sys.stderr)
 
 
 def show_json(value: Any) -> None:
     print(json.dumps(plain(value), indent=2, allow_nan=False))
+
+
+def present(result: Any, as_json: bool) -> None:
+    """Print a result of the library's that has both a text and a dict."""
+    if as_json:
+        show_json(result.as_dict())
+    else:
+        show(result)
 
 
 def plain(value: Any) -> Any:
@@ -36,7 +44,7 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
-def _harmless(text: str, stream: Any) -> str:
+def harmless(text: str, stream: Any) -> str:
     """Control characters spelled out, as is whatever the stream's encoding lacks."""
     spelled = "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
     encoding = getattr(stream, "encoding", None) or "utf-8"

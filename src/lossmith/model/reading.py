@@ -13,8 +13,8 @@ from lossmith.tables.columns import Level
 from lossmith.tables.wanted import Wanted
 
 
-def wanted_by(model: Model) -> Wanted:
-    """The columns that a model reads, each with the type that it had in training."""
+def wanted_by(model: Model, scored: bool = False) -> Wanted:
+    """The columns that a model reads, each with the type that it had in training. `scored` rows are observations."""
     parts = list(records_in((model.predictors, model.inputs)))
     levels: dict[str, tuple[Level, ...]] = {part.name: (part.level,) for part in parts if isinstance(part, Matches)}
     levels |= {part.source: part.levels for part in parts if isinstance(part, Factor) and isinstance(part.source, str)}
@@ -22,7 +22,8 @@ def wanted_by(model: Model) -> Wanted:
     names = dict.fromkeys([*model.predictors.columns, *levels, *numbers])
     factors = {name: known for name, known in levels.items() if name not in numbers}
     predictors = (*model.predictors.columns, *model.inputs.columns(model.inputs.sources))
-    return Wanted(tuple(names), levels=factors, predictors=predictors)
+    dates = tuple(part.name for part in parts if isinstance(part, Plain) and part.is_date)
+    return Wanted(tuple(names), levels=factors, dates=dates, predictors=() if scored else predictors)
 
 
 def records_in(value: Any) -> Iterator[Any]:

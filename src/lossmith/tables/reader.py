@@ -18,7 +18,7 @@ from lossmith.tables.delimited import Delimited
 from lossmith.tables.files import File
 from lossmith.tables.grids import Grid
 from lossmith.tables.table import Table
-from lossmith.tables.wanted import Wanted
+from lossmith.tables.wanted import Wanted, folded
 from lossmith.tables.workbooks import Workbook
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -66,17 +66,22 @@ class Parquet:
 
 
 class Reader:
-    """`columns` has the place in the header of each name that a formula may use."""
+    """`columns` has each column's place in the header. One without a name, such as an index, is not among `names`."""
 
     def __init__(self, file: File, wanted: Wanted) -> None:
         self.file, self.wanted, self.source = file, wanted, _source(file, wanted)
         self.names = [self.source.header[k] for k in self.source.used if self.source.header[k]]
-        self.columns = {self.source.header[k]: k for k in self.source.used if self.source.header[k]}
+        self.columns = {self.source.header[k]: k for k in self.source.used}
 
     @property
     def wanted_names(self) -> list[str]:
         named = [name for name in self.columns if name in self.wanted.names]
         return named if named and not self.wanted.every_column else list(self.columns)
+
+    def names_like(self, given: Sequence[str]) -> list[str]:
+        """The columns that have these names, in any letter case."""
+        by_folded = {folded(name): name for name in self.columns}
+        return [name if name in self.columns else by_folded.get(folded(name), name) for name in given]
 
     def table(self) -> Table:
         """All the rows. Only the wanted columns are kept; to use another reads the file again."""

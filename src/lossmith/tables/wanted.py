@@ -17,11 +17,12 @@ _EVERY_COLUMN = re.compile(r"(?<![\w.])\.(?![\w.])")
 
 @dataclass(frozen=True)
 class Wanted:
-    """`names` may hold words that are not columns. `levels` and `predictors` are those of a fitted model."""
+    """`names` may hold words that are not columns. The rest is known where a fitted model is to predict."""
 
     names: tuple[str, ...] = ()
     every_column: bool = False
     levels: Mapping[str, tuple[Level, ...]] = field(default_factory=dict)
+    dates: tuple[str, ...] = ()
     predictors: tuple[str, ...] = ()
 
     @cached_property

@@ -18,18 +18,27 @@ from lossmith.tables.reader import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from lossmith.writing import replacing
 
 
-def write_batches(batches: Iterable[Any], target: str | os.PathLike[str]) -> None:
-    """Write one or more Arrow tables of the same columns, atomically. The file's suffix gives the format."""
+def write_batches(batches: Iterable[Any], target: str | os.PathLike[str]) -> int:
+    """Write one or more Arrow tables of the same columns, atomically, in the suffix's format. Count the rows."""
     suffixes = [suffix.lower() for suffix in Path(target).suffixes[-2:]] or [""]
     if suffixes[-1] in (*WORKBOOK_SUFFIXES, ".json", ".zip"):
         raise InputError(f"Cannot write rows as {suffixes[-1]}. Give a name that ends in .csv, .tsv or .parquet.")
+    rows = 0
+
+    def counted() -> Iterator[Any]:
+        nonlocal rows
+        for batch in batches:
+            rows += len(batch)
+            yield batch
+
     with replacing(target) as scratch, scratch.open("wb") as file:
         if suffixes[-1] in PARQUET_SUFFIXES:
-            _write_parquet(iter(batches), file)
-            return
-        with pa.output_stream(file, compression=COMPRESSIONS.get(suffixes[-1])) as stream:
-            for text in csv_text(batches, "\t" if ".tsv" in suffixes else ","):
-                stream.write(text)
+            _write_parquet(counted(), file)
+        else:
+            with pa.output_stream(file, compression=COMPRESSIONS.get(suffixes[-1])) as stream:
+                for text in csv_text(counted(), "\t" if ".tsv" in suffixes else ","):
+                    stream.write(text)
+    return rows
 
 
 def _write_parquet(batches: Iterator[Any], file: Any) -> None:

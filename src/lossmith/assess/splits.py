@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 
 from lossmith.arrays import Array
+from lossmith.tables.files import File
 from lossmith.tables.folds import holdout
-from lossmith.tables.table import Table, as_table
+from lossmith.tables.table import Table, as_frame, as_table
+from lossmith.tables.wanted import named_in
 
 
 def split(
@@ -38,10 +40,8 @@ def split(
     >>> test["day"].tolist()
     [4]
     """
-    if isinstance(table, str | os.PathLike):
-        from lossmith.tables.files import read_file
-
-        table = read_file(table)
+    if isinstance(table, str | os.PathLike | File):
+        table = as_frame(as_table(table, named_in(strata, group, time)))
     elif isinstance(lazy := nw.from_native(table, pass_through=True), nw.LazyFrame):
         table = lazy.collect().to_native()
     training, held_out = holdout(as_table(table), test, seed=seed, strata=strata, group=group, time=time)

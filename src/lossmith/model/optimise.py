@@ -5,12 +5,17 @@ Samples of growing size give a start and a stand-in for the Hessian. Convergence
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from lossmith.arrays import Array
+from lossmith.model import kink_fitting
+from lossmith.model.kinks import find_corners
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.solvers import newton
-from lossmith.solvers.objective import Restricted, Solution
+from lossmith.solvers.objective import Restricted, Solution, Stop
+from lossmith.solvers.views import View, Viewed
 
 _GROWTH = 16
 # Squared distances from the optimum, in standard errors, from which one last Newton step is enough.
@@ -24,8 +29,11 @@ _ROUGH_TOLERANCE = 0.5
 def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObjective | None = None) -> Solution:
     """Minimise the objective. `pilot` is the same objective on a sample that represents every column."""
     pilot = objective if pilot is None else pilot
+    tolerance = _tolerance(objective)
+    if (corners := find_corners(pilot, start)).switches:
+        solution = kink_fitting.minimise(objective, corners, View(), start, tolerance, pilot)
+        return kink_fitting.with_information(objective, corners, solution, pilot)
     warm = _first_predictor_alone(pilot, start)
-    tolerance = _LARGE_TOLERANCE if objective.loss.compiled else _SMALL_TOLERANCE
     if pilot is objective:
         return newton.minimise(objective, warm, tolerance=tolerance)
     tolerance = _REPRESENTED_TOLERANCE if objective.loss.compiled else tolerance
@@ -34,6 +42,39 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
         sample = objective.sample(objective.rows // _GROWTH)
         rough = _rough(sample, _carried_over(pilot, rough, sample, start, _ROUGH_TOLERANCE))
     return newton.minimise(objective, _carried_over(sample, rough, objective, start, tolerance), tolerance=tolerance)
+
+
+def optimise_within(objective: LikelihoodObjective, base: Array, directions: Array) -> Solution:
+    """Minimise over `base` + `directions` @ u, from u = 0. The point and step are whole; the curvature is in u."""
+    view = View(base, directions)
+    found = _in_view(objective, view, np.zeros(directions.shape[1]))
+    return dataclasses.replace(found, point=view.whole(found.point), step=view.whole_step(found.step))
+
+
+def optimise_penalised(
+    objective: LikelihoodObjective, start: Array, quadratic: Array | None = None, absolute: Array | None = None
+) -> Solution:
+    """Minimise the objective plus b' `quadratic` b / 2 plus `absolute`' |b|. The values include the penalty."""
+    found = _in_view(objective, View(quadratic=quadratic, absolute=absolute), start)
+    if absolute is None:
+        return found
+    is_zero = (absolute > 0) & (absolute * np.abs(found.point) <= newton.rounding(objective, found.value))
+    return dataclasses.replace(found, point=np.where(is_zero, 0, found.point))
+
+
+def _in_view(objective: LikelihoodObjective, view: View, start: Array) -> Solution:
+    """With kinks the solution has no curvature."""
+    corners, tolerance = find_corners(objective, view.whole(start)), _tolerance(objective)
+    if not len(start):
+        value = Viewed(objective, view).evaluate(start, 0).value
+        return Solution(start, value, Stop.CONVERGED if np.isfinite(value) else Stop.BAD_START, (value,), start)
+    if not corners.switches and view.absolute is None:
+        return newton.minimise(Viewed(objective, view), start, tolerance=tolerance)
+    return dataclasses.replace(kink_fitting.minimise(objective, corners, view, start, tolerance), curvature=None)
+
+
+def _tolerance(objective: LikelihoodObjective) -> float:
+    return _LARGE_TOLERANCE if objective.loss.compiled else _SMALL_TOLERANCE
 
 
 def _rough(objective: LikelihoodObjective, start: Array) -> Solution:

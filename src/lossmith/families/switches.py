@@ -1,0 +1,127 @@
+"""Where a density passes from one formula to another, and the same density with those corners rounded."""
+
+from __future__ import annotations
+
+import functools
+from functools import cached_property
+
+import sympy
+
+from lossmith.families.family import Family, Parameter
+from lossmith.records import record
+
+_INEQUALITIES = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
+
+
+@functools.lru_cache(maxsize=256)
+def switches(family: Family) -> tuple[sympy.Expr, ...]:
+    """Expressions in a row's data and the parameters, at whose zeros the density may have a kink."""
+    found = []
+    for part in _parts(family):
+        if isinstance(part, sympy.Abs | sympy.sign):
+            found.append(part.args[0])
+        elif isinstance(part, _INEQUALITIES):
+            found.append(part.lhs - part.rhs)
+        elif isinstance(part, sympy.Max | sympy.Min):
+            found += [a - b for k, a in enumerate(part.args) for b in part.args[k + 1 :]]
+    return tuple(dict.fromkeys(_bare(each) for each in found if _moves_by_row(family, each)))
+
+
+@functools.lru_cache(maxsize=256)
+def powers(family: Family) -> tuple[sympy.Pow, ...]:
+    """The powers that have unbounded curvature wherever their base reaches zero."""
+    return tuple(
+        part
+        for part in _parts(family)
+        if part.is_Pow
+        and _moves_by_row(family, part.base)
+        and not (part.base.is_positive or part.exp.is_integer or (part.exp - 2).is_nonnegative)
+    )
+
+
+def _parts(family: Family) -> list[sympy.Basic]:
+    parts = family.log_density.atoms(sympy.Abs, sympy.sign, sympy.Max, sympy.Min, sympy.Pow, *_INEQUALITIES)
+    return sorted((part for part in parts if not part.is_Pow or not part.exp.is_integer), key=sympy.default_sort_key)
+
+
+def _moves_by_row(family: Family, expression: sympy.Expr) -> bool:
+    return expression.has(*family.data_symbols) and expression.has(*(p.symbol for p in family.parameters))
+
+
+def _bare(expression: sympy.Expr) -> sympy.Expr:
+    """The factors that can change sign: y - mu is linear in the coefficients where (y - mu) / sigma is not."""
+    factors = sympy.Mul.make_args(sympy.factor_terms(expression))
+    bare = sympy.Mul(*(factor for factor in factors if not (factor.is_positive or factor.is_negative)))
+    return -bare if bare.could_extract_minus_sign() else bare
+
+
+@record("rounded_family")
+class Rounded(Family):
+    """`base` with some of its `switches` and `powers`, given by position, rounded off. It is not normalised.
+
+    Each gets one more parameter, the width of the rounding, in the units of that switch or of that power's base.
+    """
+
+    base: Family
+    kinks: tuple[int, ...]
+    cusps: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        # No user's name can hold a back-tick, so these clash with none.
+        count = len(self.kinks) + len(self.cusps)
+        widths = tuple(Parameter(f"`width{k}", "positive", "identity", None) for k in range(count))
+        vars(self).update(
+            name=self.base.name,
+            support=self.base.support,
+            known=self.base.known,
+            parameters=(*self.base.parameters, *widths),
+        )
+
+    @property
+    def responses(self) -> tuple[sympy.Symbol, ...]:
+        return self.base.responses
+
+    @cached_property
+    def log_density(self) -> sympy.Expr:
+        widths = iter(p.symbol for p in self.parameters[len(self.base.parameters) :])
+        kinks = {switches(self.base)[k]: next(widths) for k in self.kinks}
+        cusps = {powers(self.base)[k]: next(widths) for k in self.cusps}
+        density = self.base.log_density.xreplace({power: _soft_power(power, w) for power, w in cusps.items()})
+        return _soft_corners(density, kinks) if kinks else density
+
+
+def _soft_power(power: sympy.Pow, width: sympy.Symbol) -> sympy.Expr:
+    # Staying zero at zero keeps the density continuous where each side has a power of its own.
+    square = sympy.Mul(*(factor**2 for factor in sympy.Mul.make_args(power.base)))
+    return (square + width**2) ** (power.exp / 2) - width**power.exp
+
+
+def _soft_corners(density: sympy.Expr, widths: dict[sympy.Expr, sympy.Symbol]) -> sympy.Expr:
+    def side(u: sympy.Expr) -> sympy.Expr | None:
+        """A smooth sign of u, such that u times it is convex."""
+        if (bare := _bare(u)) not in widths:
+            return None
+        factor = sympy.factor_terms(u) / sympy.factor_terms(bare)
+        return sympy.sign(factor) * bare / (sympy.sqrt(bare**2 + widths[bare] ** 2) + widths[bare])
+
+    def blend(u: sympy.Expr, above: sympy.Expr, below: sympy.Expr) -> sympy.Expr | None:
+        sign = side(u)
+        return None if sign is None else (1 + sign) / 2 * visit(above) + (1 - sign) / 2 * visit(below)
+
+    @functools.cache
+    def visit(part: sympy.Basic) -> sympy.Basic:
+        soft = None
+        if isinstance(part, sympy.sign):
+            soft = side(part.args[0])
+        elif isinstance(part, sympy.Abs):
+            soft = blend(part.args[0], part.args[0], -part.args[0])
+        elif isinstance(part, sympy.Max | sympy.Min):
+            first, rest = part.args[0], part.func(*part.args[1:])
+            soft = blend(first - rest if isinstance(part, sympy.Max) else rest - first, first, rest)
+        elif part.is_Piecewise and len(part.args) > 1 and isinstance(test := part.args[0].cond, _INEQUALITIES):
+            soft = blend(test.gts - test.lts, part.args[0].expr, sympy.Piecewise(*part.args[1:]))
+        if soft is not None:
+            return soft
+        return part if part.is_Atom or part.is_Relational else part.func(*map(visit, part.args))
+
+    return visit(density)

@@ -1,0 +1,181 @@
+"""Rows at given coefficients, and what their loss does when their predictors are moved."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lossmith.algebra import graph
+from lossmith.algebra.emit import numpy_function
+from lossmith.algebra.symbolic import lower
+from lossmith.arrays import Array
+from lossmith.families.likelihood import Likelihood
+from lossmith.families.switches import switches
+from lossmith.hypotheses.design import Design
+from lossmith.kernels.kernel import MAX_CHUNK_ROWS, kernel_for
+from lossmith.model.objective import RowLoss
+from lossmith.model.problem import Batch
+from lossmith.tables.batches import add
+from lossmith.threads import chunks, over_spans
+
+T = TypeVar("T")
+Pair = tuple[int, int]
+
+_PIECE_ROWS, _LEAST_COMPILED_ROWS = 16_384, 1_000
+_EPS = float(np.finfo(float).eps)
+
+
+@dataclass(frozen=True, eq=False)
+class Switch:
+    """An expression at whose zero the loss changes formula. It moves with the free predictors `moving`.
+
+    `function` takes a row's data and predictors, and gives the expression and its slope in each of those.
+    """
+
+    index: int
+    moving: tuple[int, ...]
+    function: Callable[..., tuple[Any, ...]]
+
+
+@functools.lru_cache(maxsize=256)
+def switches_of(likelihood: Likelihood) -> tuple[Switch, ...]:
+    predictors = [graph.variable(symbol) for symbol in likelihood.predictors]
+    inputs = [*map(graph.variable, likelihood.family.data_symbols), *predictors]
+    found = []
+    for index, expression in enumerate(switches(likelihood.family)):
+        value = lower(likelihood.composed(expression))
+        try:
+            slopes = {k: graph.derivative(value, predictors[k]) for k in likelihood.free}
+        except graph.NotDifferentiable:
+            continue
+        if moving := tuple(k for k, slope in slopes.items() if slope is not graph.ZERO):
+            found.append(Switch(index, moving, numpy_function([value, *(slopes[k] for k in moving)], inputs)))
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    """By row and without weights."""
+
+    loss: Array
+    gradient: dict[int, Array]
+    hessian: dict[Pair, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """`predictors` has a value per row, or a single one. Callers silence NumPy's warnings."""
+
+    loss: RowLoss
+    point: Array
+    batch: Batch
+    predictors: tuple[Array, ...]
+
+    @staticmethod
+    def at(loss: RowLoss, point: Array, batch: Batch) -> Probe:
+        sweep = loss.hypothesis.sweep(point, batch.designs, (), loss.compiled)
+        constant = loss.hypothesis.constant(batch.designs)
+        predictors = []
+        for k, held in enumerate(loss.held):
+            predictors.append(np.full(1 if constant.get(k, True) else batch.rows, held or 0.0))
+            if held is None:
+                sweep.forward(k, slice(0, batch.rows), predictors[k])
+        if batch.offset is not None:
+            predictors[0] = predictors[0] + batch.offset
+        return Probe(loss, point, batch, tuple(predictors))
+
+    @property
+    def weights(self) -> Array:
+        return np.ones(self.batch.rows) if self.batch.weights is None else self.batch.weights
+
+    def take(self, rows: Array) -> Probe:
+        predictors = tuple(values[rows] if len(values) == self.batch.rows else values for values in self.predictors)
+        return Probe(self.loss, self.point, self.batch.take(rows), predictors)
+
+    def moved(self, k: int, change: Any) -> Probe:
+        predictors = (*self.predictors[:k], self.predictors[k] + change, *self.predictors[k + 1 :])
+        return dataclasses.replace(self, predictors=predictors)
+
+    def design(self, k: int) -> Design:
+        """The slopes of predictor k in its coefficients."""
+        return self.batch.designs[self.loss.hypothesis.used[k]]
+
+    def derivatives(self, order: int) -> Derivatives:
+        rows, likelihood = self.batch.rows, self.loss.likelihood
+        compiled = self.loss.compiled and _LEAST_COMPILED_ROWS <= rows <= MAX_CHUNK_ROWS
+        kernel = kernel_for(likelihood, tuple(len(values) == 1 for values in self.predictors), order, compiled)
+        sheet = kernel.sheet(rows)
+        for line, values in zip((*sheet.data, *sheet.predictors), (*self.batch.data, *self.predictors), strict=True):
+            line[: len(values)] = values
+        kernel.run(sheet, rows)
+        gradient = dict(zip(likelihood.free, sheet.gradient[:, :rows], strict=False))
+        return Derivatives(sheet.loss[:rows], gradient, dict(zip(kernel.pairs, sheet.hessian[:, :rows], strict=True)))
+
+    def switch(self, switch: Switch) -> tuple[Array, dict[int, Array]]:
+        """The switch by row, and its slopes by predictor, each of which may be a single value."""
+        value, *slopes = switch.function(*self.batch.data, *self.predictors)
+        return value, dict(zip(switch.moving, map(np.atleast_1d, slopes), strict=True))
+
+    def distance(self, among: Sequence[Switch], k: int) -> Array:
+        """How far predictor k is from the nearest of these switches, to first order."""
+        found = (self.switch(switch) for switch in among if k in switch.moving)
+        return functools.reduce(np.fmin, (np.abs(value / slopes[k]) for value, slopes in found))
+
+    def blur(self, k: int) -> Array:
+        """The rounding in predictor k."""
+        sizes = np.abs(self.predictors[k])
+        return _EPS * (sizes + sizes.mean() + self.loss.likelihood.unit_free[k])
+
+    def typical(self, distances: Array, k: int) -> float:
+        """The median of the distances that are more than rounding."""
+        finite = np.isfinite(distances)
+        floor = 1e3 * (float(self.blur(k).mean()) + _EPS * distances[finite].sum() / len(distances))
+        apart = finite & (distances > floor)
+        return median(distances[apart], self.weights[apart]) if apart.any() else floor or 1.0
+
+    def onto(self, switch: Switch, tolerance: Array) -> tuple[Probe, Array]:
+        """The rows moved along the switch's first predictor to its zero, and which of them got there."""
+        k, probe = switch.moving[0], self
+        most = 2 if self.loss.likelihood.unit_free[k] else np.inf
+        for _ in range(30):
+            value, slopes = probe.switch(switch)
+            change = value / -slopes[k]
+            arrived = np.abs(change) <= tolerance + 8 * probe.blur(k)
+            if (arrived | ~np.isfinite(change)).all():
+                break
+            probe = probe.moved(k, np.where(np.isfinite(change), np.clip(change, -most, most), 0))
+        return probe, arrived
+
+    def pulled_back(self, gradient: dict[int, Array], hessian: dict[Pair, Array]) -> tuple[Array, Array]:
+        """Weighted sums over rows of derivatives in the predictors, as derivatives in the coefficients."""
+        loss, weights, rows = self.loss, self.batch.weights, slice(0, self.batch.rows)
+        sweep = loss.hypothesis.sweep(self.point, self.batch.designs, tuple(hessian), loss.compiled)
+        lines: Any = [[v if weights is None else v * weights for v in part.values()] for part in (gradient, hessian)]
+        sweep.backward(rows, *lines)
+        return sweep.gradient(), sweep.hessian()
+
+
+def median(values: Array, weights: Array) -> float:
+    order = np.argsort(values)
+    running = np.cumsum(weights[order])
+    return float(values[order[np.searchsorted(running, running[-1] / 2)]])
+
+
+def over_pieces(loss: RowLoss, point: Array, work: Callable[[Probe], T], batch: Batch) -> T:
+    """The sum of `work` over pieces of a batch that are small enough to stay in cache."""
+
+    def piece(rows: slice) -> T:
+        part = batch if rows.stop - rows.start == batch.rows else batch.take(np.arange(rows.start, rows.stop))
+        with np.errstate(all="ignore"):
+            return work(Probe.at(loss, point, part))
+
+    def over(span: slice) -> T:
+        count = -((span.start - span.stop) // _PIECE_ROWS)
+        return functools.reduce(add, map(piece, chunks(span, -((span.start - span.stop) // count))))
+
+    return functools.reduce(add, over_spans(over, batch.rows, batch.rows > 2 * _PIECE_ROWS))

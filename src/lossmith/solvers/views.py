@@ -1,0 +1,86 @@
+"""An objective as seen along some directions, or with a penalty added."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+
+from lossmith.arrays import Array
+from lossmith.solvers.absolute import Minimum, Pieces
+from lossmith.solvers.kinked import Kinks, Neighbourhood
+from lossmith.solvers.objective import Evaluation, Objective
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """From u to the coefficients b = `base` + `directions` u, adding u' `quadratic` u / 2 and `absolute`' |u|."""
+
+    base: Array | None = None
+    directions: Array | None = None
+    quadratic: Array | None = None
+    absolute: Array | None = None
+
+    def whole(self, point: Array) -> Array:
+        return self.whole_step(point) if self.base is None else self.base + self.whole_step(point)
+
+    def whole_step(self, step: Array) -> Array:
+        return step if self.directions is None else self.directions @ step
+
+    def gradient(self, point: Array, gradient: Array) -> Array:
+        gradient = gradient if self.directions is None else gradient @ self.directions
+        return gradient if self.quadratic is None else gradient + self.quadratic @ point
+
+    def hessian(self, hessian: Array) -> Array:
+        hessian = hessian if self.directions is None else self.directions.T @ hessian @ self.directions
+        return hessian if self.quadratic is None else hessian + self.quadratic
+
+    def penalty(self, point: Array) -> float:
+        squares = 0 if self.quadratic is None else point @ self.quadratic @ point / 2
+        return float(squares + (0 if self.absolute is None else self.absolute @ np.abs(point)))
+
+
+class Viewed:
+    """The objective in a view's terms. Its derivatives leave out the absolute values, which are kinks."""
+
+    def __init__(self, objective: Objective, view: View) -> None:
+        self.objective, self.view = objective, view
+        self.rows, self.weight = objective.rows, objective.weight
+
+    def evaluate(self, point: Array, order: int) -> Evaluation:
+        view = self.view
+        found = self.objective.evaluate(view.whole(point), order)
+        gradient = view.gradient(point, found.gradient) if order >= 1 else found.gradient
+        hessian = view.hessian(found.hessian) if order >= 2 else found.hessian
+        return Evaluation(found.value + view.penalty(point), gradient, hessian)
+
+    def reach(self, step: Array) -> float:
+        return self.objective.reach(self.view.whole_step(step))
+
+    def drift(self, step: Array) -> float:
+        return self.objective.drift(self.view.whole_step(step))
+
+
+def viewed_kinks(kinks: Kinks, view: View) -> Kinks:
+    return lambda point, widening: _ViewedNeighbourhood(kinks(view.whole(point), widening), view)
+
+
+class _ViewedNeighbourhood:
+    def __init__(self, inner: Neighbourhood, view: View) -> None:
+        self.inner, self.view = inner, view
+        self.metric = None if inner.metric is None else view.hessian(inner.metric)
+
+    def pieces(self, point: Array, last: Minimum | None) -> Pieces:
+        view = self.view
+        inner = self.inner.pieces(view.whole(point), last)
+        offsets, slopes = inner.offsets, inner.slopes
+        is_sparse = scipy.sparse.issparse(slopes)
+        if view.directions is not None:
+            slopes = slopes @ (scipy.sparse.csr_array(view.directions) if is_sparse else view.directions)
+        if view.absolute is not None:
+            added = np.diag(view.absolute)[view.absolute > 0]
+            offsets = np.concatenate([offsets, added @ point])
+            stacked = [slopes, scipy.sparse.csr_array(added) if is_sparse else added]
+            slopes = scipy.sparse.vstack(stacked, format="csr") if is_sparse else np.vstack(stacked)
+        return Pieces(view.gradient(point, inner.gradient), view.hessian(inner.hessian), offsets, slopes, inner.typical)

@@ -17,6 +17,7 @@ from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Evaluation, Solution, Stop
 from lossmith.solvers.views import View, Viewed, viewed_kinks
 
+SANDWICH = "a sandwich, with the kink smoothed"
 # Up to this many rows, looking for those that are near a kink costs more than taking them all.
 _ALL_NEAR_ROWS = 4_000
 _FIRST_WIDTH, _NARROWING, _ROUNDS = 0.3, 0.1, 15
@@ -54,7 +55,7 @@ def with_information(
     if not solution.succeeded:
         return solution
     parts = sandwich_parts(objective, solution.point, pilot, corners.switches)
-    return dataclasses.replace(solution, curvature=Curvature(information(*parts)))
+    return dataclasses.replace(solution, curvature=Curvature(information(*parts)), method=SANDWICH)
 
 
 class _Smoothed:

@@ -22,13 +22,13 @@ from lossmith.solvers.curvature import Curvature
 
 # The half-width of a window in standard errors is this times (rows per coefficient) ** (1/6), so that it shrinks
 # like rows ** (-1/3), the rate that is best for the coverage of intervals (Hall and Sheather, 1988).
-_WINDOW = 1.5
+_WINDOW = 1.25
 # Flat windows of these relative widths add up to a triangular one.
 _STAIRS = np.array([1, 3, 5]) / 6
 # The widest window, in median distances from the kink. Laplace noise then gives a row its expected curvature.
 _WIDEST = 2 / np.log(2)
 # Of the rows that the fit put on a kink, about this share would otherwise have lain outside the window.
-_EXCESS = 0.4
+_EXCESS = 0.25
 _SAMPLE_ROWS, _EXACT_CELLS = 2_000, 20_000_000
 
 

@@ -17,7 +17,7 @@ from lossmith.solvers import newton
 from lossmith.solvers.objective import Restricted, Solution, Stop
 from lossmith.solvers.views import View, Viewed
 
-_GROWTH = 16
+_GROWTH, _FEW_COEFFICIENTS = 16, 16
 # Squared distances from the optimum, in standard errors, from which one last Newton step is enough.
 _SMALL_TOLERANCE, _LARGE_TOLERANCE = 1e-12, 1e-7
 # Where a sample represents every column, every coefficient rests on many rows and the loss is nearly quadratic.
@@ -36,7 +36,7 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
     warm = _first_predictor_alone(pilot, start)
     if pilot is objective:
         return newton.minimise(objective, warm, tolerance=tolerance)
-    tolerance = _REPRESENTED_TOLERANCE if objective.loss.compiled else tolerance
+    tolerance = _REPRESENTED_TOLERANCE if objective.loss.compiled else _LARGE_TOLERANCE
     sample, rough = pilot, _rough(pilot, warm)
     if objective.rows // _GROWTH >= 3 * pilot.rows:
         sample = objective.sample(objective.rows // _GROWTH)
@@ -99,11 +99,13 @@ def _carried_over(
     """A point near the optimum of `objective`, from the solution on a sample of its rows."""
     scale = objective.weight / sample.weight
     cold_value = scale * sample.evaluate(cold, 0).value
-    warm = objective.evaluate(found.point, 1)
+    # In NumPy, with few coefficients, the Hessian adds little to the cost of a pass.
+    by_gradients = objective.loss.compiled or objective.size > _FEW_COEFFICIENTS
+    warm = objective.evaluate(found.point, 1 if by_gradients else 2)
     # A sample with few events can be separated, or leave a row outside the domain.
     if not (warm.is_finite and (warm.value <= cold_value or not objective.evaluate(cold, 0).value < warm.value)):
         return cold
-    if not found.succeeded or found.curvature is None or not found.curvature.is_definite:
+    if not found.succeeded or found.curvature is None or not found.curvature.is_definite or not by_gradients:
         return found.point
     return newton.approach(objective, found.point, found.curvature, scale, tolerance)
 

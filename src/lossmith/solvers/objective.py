@@ -54,7 +54,10 @@ class Stop(Enum):
 
 @dataclass(frozen=True)
 class Solution:
-    """`step` is the one that would come next: at a boundary, the direction to infinity."""
+    """`step` is the one that would come next: at a boundary, the direction to infinity.
+
+    The inverse of `curvature` is the covariance of the point, by the `method` named.
+    """
 
     point: Array
     value: float
@@ -62,6 +65,7 @@ class Solution:
     history: tuple[float, ...]
     step: Array
     curvature: Curvature | None = None
+    method: str = "observed information"
 
     @property
     def succeeded(self) -> bool:

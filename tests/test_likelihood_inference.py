@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import lossmith as ls
-from lossmith.api.inference import likelihood_ratio_test
 
 CUTOFF = stats.chi2.ppf(0.95, 1)
 
@@ -75,7 +74,7 @@ def test_least_squares_gets_exact_f_tests(rows):
     sm, smf = pytest.importorskip("statsmodels.api"), pytest.importorskip("statsmodels.formula.api")
     small, large = (smf.ols(formula, rows).fit() for formula in ("real ~ x", "real ~ x + z + g"))
     ours = ls.fit("real ~ x + z + g", rows)
-    assert likelihood_ratio_test(ours, ls.fit("real ~ x", rows)).p_value == pytest.approx(
+    assert ls.likelihood_ratio_test(ours, ls.fit("real ~ x", rows)).p_value == pytest.approx(
         large.compare_f_test(small)[1]
     )
     expected = sm.stats.anova_lm(large, typ=2)["PR(>F)"][["x", "z", "g"]]
@@ -85,7 +84,7 @@ def test_least_squares_gets_exact_f_tests(rows):
 def test_each_term_is_tested_without_the_interactions_that_contain_it(rows):
     def statistic(*formulas):
         fits = (ls.fit(f"amount ~ {mu}", rows, "gamma", sigma=f"~ {sigma}") for mu, sigma in formulas)
-        return likelihood_ratio_test(*fits).statistic
+        return ls.likelihood_ratio_test(*fits).statistic
 
     found = ls.fit("amount ~ x * g", rows, "gamma", sigma="~ z").term_tests()
     expected = {
@@ -100,16 +99,16 @@ def test_each_term_is_tested_without_the_interactions_that_contain_it(rows):
 
 def test_a_term_leaves_every_class_at_once(rows):
     fit = ls.fit("kind ~ x + g", rows, "categorical")
-    expected = likelihood_ratio_test(ls.fit("kind ~ x", rows, "categorical"), fit)
+    expected = ls.likelihood_ratio_test(ls.fit("kind ~ x", rows, "categorical"), fit)
     assert tuple(fit.term_tests().loc["mu", "g"]) == pytest.approx((expected.statistic, 4, expected.p_value))
 
 
 def test_a_boundary_halves_the_p_value(rows):
     poisson, wider = (ls.fit("visits ~ x", rows, family) for family in ("poisson", "negative_binomial"))
-    test = likelihood_ratio_test(poisson, wider)
+    test = ls.likelihood_ratio_test(poisson, wider)
     assert test.p_value == pytest.approx(stats.chi2.sf(2 * (wider.log_likelihood - poisson.log_likelihood), 1) / 2)
     with pytest.raises(ls.InputError, match="terms of sigma have no meaning"):
-        likelihood_ratio_test(poisson, ls.fit("visits ~ x", rows, "negative_binomial", sigma="~ z"))
+        ls.likelihood_ratio_test(poisson, ls.fit("visits ~ x", rows, "negative_binomial", sigma="~ z"))
 
 
 def test_nesting_is_found_by_what_the_columns_span(rows):
@@ -119,7 +118,9 @@ def test_nesting_is_found_by_what_the_columns_span(rows):
         ("amount ~ 1", {"offset": "x"}, "amount ~ x"),
         ("amount ~ x", {"sigma": 0.5}, "amount ~ x"),
     ]:
-        assert likelihood_ratio_test(ls.fit(small, rows, "gamma", **options), ls.fit(large, rows, "gamma")).degrees > 0
+        assert (
+            ls.likelihood_ratio_test(ls.fit(small, rows, "gamma", **options), ls.fit(large, rows, "gamma")).degrees > 0
+        )
 
 
 @pytest.mark.parametrize(
@@ -137,14 +138,14 @@ def test_nesting_is_found_by_what_the_columns_span(rows):
 )
 def test_fits_that_do_not_compare_are_refused(rows, formula, options, words):
     with pytest.raises(ls.InputError, match=words):
-        likelihood_ratio_test(
+        ls.likelihood_ratio_test(
             ls.fit("amount ~ x", rows, "gamma"), ls.fit(formula, rows, **{"family": "gamma"} | options)
         )
 
 
 def test_fits_to_other_rows_are_refused(rows):
     with pytest.raises(ls.InputError, match=r"different rows \(80 and 79\)"):
-        likelihood_ratio_test(ls.fit("real ~ x", rows), ls.fit("real ~ x + z", rows[1:]))
+        ls.likelihood_ratio_test(ls.fit("real ~ x", rows), ls.fit("real ~ x + z", rows[1:]))
 
 
 def test_the_bootstrap_is_seeded_and_agrees_with_theory(rows):

@@ -21,5 +21,5 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         if (error.name or "").partition(".")[0] != package:
             raise
         raise MissingExtraError(
-            f'{purpose} needs {package}, which is not installed. In your clone of lossmith run: pip install ".[{extra}]"'
+            f'{purpose} needs {package}, which is not installed. In a clone of lossmith, run pip install ".[{extra}]"'
         ) from None

@@ -15,14 +15,12 @@ from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, LossmithError, warn
 from lossmith.model.covariance import coefficient_index
 from lossmith.model.distribution import Distribution
-from lossmith.model.firth import fit_firth
 from lossmith.model.fitted import ByParameter, Model
-from lossmith.model.fitting import fit_setup
-from lossmith.model.problem import Batch, Problem
+from lossmith.model.fitting import fit_problem
+from lossmith.model.problem import Batch
 from lossmith.model.profile import Intervals
-from lossmith.model.propagation import at_rows, critical_value
-from lossmith.model.revisit import is_firth, only_batch, revisited
-from lossmith.model.setup import set_up
+from lossmith.model.propagation import critical_value
+from lossmith.model.revisit import only_batch, revisited
 from lossmith.tables.batches import Batches
 from lossmith.threads import single_threaded_blas
 
@@ -82,7 +80,7 @@ def bootstrap(model: Model, replicates: int, seed: int | None) -> Bootstrap:
         for _ in range(replicates):
             drawn = dataclasses.replace(batch, data=_drawn_data(model, batch, truth, random))
             try:
-                draws.append(_coefficients(_fit(model, dataclasses.replace(problem, batches=Batches([drawn])))))
+                draws.append(_coefficients(fit_problem(dataclasses.replace(problem, batches=Batches([drawn])))))
             except LossmithError as error:
                 cause = error
     failures = replicates - len(draws)
@@ -91,10 +89,6 @@ def bootstrap(model: Model, replicates: int, seed: int | None) -> Bootstrap:
     if failures:
         warn(f"{failures} of {replicates} replicates could not be fitted and are left out. The last said: {cause}")
     return Bootstrap(pd.DataFrame(np.array(draws), columns=index), _coefficients(model), failures)
-
-
-def _fit(model: Model, problem: Problem) -> Model:
-    return (fit_firth if is_firth(model) else fit_setup)(set_up(problem))
 
 
 def _one_row_each(batch: Batch, truth: Distribution) -> tuple[Batch, Distribution]:
@@ -107,7 +101,7 @@ def _one_row_each(batch: Batch, truth: Distribution) -> tuple[Batch, Distributio
             f"to at most {_MAX_OBSERVATIONS:,}. Use profile intervals or robust errors."
         )
     rows = np.repeat(np.arange(batch.rows), batch.weights.astype(int))
-    return dataclasses.replace(batch.take(rows), weights=None), at_rows(truth, rows)
+    return dataclasses.replace(batch.take(rows), weights=None), truth.take(rows)
 
 
 def _drawn_data(model: Model, batch: Batch, truth: Distribution, random: np.random.Generator) -> tuple[Array, ...]:

@@ -13,10 +13,10 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError
-from lossmith.families.family import Family
 from lossmith.hypotheses.design import CHUNK_CELLS
 from lossmith.kernels.kernel import MAX_CHUNK_ROWS, kernel_for
 from lossmith.model import diagnosis
+from lossmith.model.assembly import assemble
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model, Uncertainty
 from lossmith.model.objective import LikelihoodObjective
@@ -28,23 +28,15 @@ from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Evaluation
 from lossmith.threads import chunks
 
-# Families of counts whose score is linear in the count, so that two counts and the variance give the information.
-_LINEAR_SCORES = ("binomial", "poisson", "geometric")
 # The step of the differences in the predictors, all of which are free of units.
 _STEP = 1e-4
 # The Hessian's last term costs rows times coefficients cubed. Beyond this it is small enough to do without.
 _EXACT_WORK = 2e9
 
 
-def has_firth(family: Family) -> bool:
-    return family.support in ("binary", "classes") or (family.name in _LINEAR_SCORES and family.predictive is family)
-
-
 def fit_firth(setup: Setup) -> Model:
-    from lossmith.model.fitting import assemble
-
     family, likelihood = setup.problem.family, setup.problem.likelihood
-    if not has_firth(family):
+    if not diagnosis.has_firth(family):
         raise InputError(
             f"Firth's penalty is for the bernoulli, binomial, categorical, ordinal, poisson and geometric families, "
             f"uncensored, and not for {family.name}. A ridge also keeps estimates finite."
@@ -166,7 +158,7 @@ class Jeffreys:
                 for y in range(len(getattr(family, "classes", (0, 1)))):
                     score, probability = scores(y), np.exp(-sheet.loss)
                     information += np.where(probability > 0, probability * score * score[:, None], 0)
-            else:
+            else:  # the score is linear in the count
                 variance = Distribution(likelihood, tuple(sheet.predictors), batch.data[1:], batch.rows).variance()
                 information = np.where(variance > 0, variance * (scores(1) - scores(0)) ** 2, 0)[None]
         return information if batch.weights is None else information * batch.weights

@@ -22,7 +22,7 @@ from lossmith.errors import InputError
 from lossmith.families.catalogue.real import gaussian
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model
-from lossmith.model.propagation import Estimate, at_rows, critical_value, limits_by_row, moved
+from lossmith.model.propagation import Estimate, critical_value, limits_by_row, moved
 from lossmith.tables.table import Table
 
 # The nodes needed once a standard error of the first predictor shifts the normal score by this much.
@@ -65,7 +65,8 @@ def _residual_degrees(model: Model) -> float:
     """n - p if the size of the noise was estimated from the residuals, and otherwise infinity."""
     parameters = model.family.parameters
     further = [k for k in model.likelihood.free if parameters[k].option != parameters[0].option]
-    return max(model.observations - model.degrees_of_freedom + len(further), 1) if further else math.inf
+    spent = (model.degrees_of_freedom - len(further)) / len(model.family.responses)
+    return max(model.observations - spent, 1) if further else math.inf
 
 
 def _inflation(model: Model) -> float:
@@ -76,10 +77,24 @@ def _inflation(model: Model) -> float:
 
 
 def _limits(degrees: float, inflation: float, score: float, estimate: Estimate) -> tuple[Array, Array]:
+    if (count := len(estimate.distribution.family.responses)) > 1:
+        lower, upper = (
+            np.column_stack([_marginal_limit(estimate, inflation, j, side) for j in range(count)])
+            for side in (-score, score)
+        )
+        return lower, upper
     blurred_at = functools.partial(_blurred, estimate, degrees, inflation)
     if estimate.distribution.family.domain.discrete:
         return _whole_limits(blurred_at, score)
     return blurred_at(-score).quantile(-score), blurred_at(score).quantile(score)
+
+
+def _marginal_limit(estimate: Estimate, inflation: float, response: int, score: float) -> Array:
+    """For one of several responses there is no first predictor, and every error goes into the normal score."""
+    fitted = estimate.distribution.marginal(response)
+    y = fitted.quantile(ndtr(score))
+    error = estimate.error_of(estimate.slopes(lambda joint: _score(joint.marginal(response).cdf(y))))[0]
+    return _Blurred(fitted, np.sqrt((1 + error**2) * inflation)).quantile(score)
 
 
 def _blurred(estimate: Estimate, degrees: float, inflation: float, score: float) -> _Blurred:
@@ -125,7 +140,7 @@ class _Blurred:
         target = np.broadcast_to(np.clip(score * self.stretch, -_FARTHEST, _FARTHEST), self.fitted.rows)
         found = np.empty(self.fitted.rows)
         for rows, count in self._groups():
-            part, probability = at_rows(self.fitted, rows), ndtr(target[rows])
+            part, probability = self.fitted.take(rows), ndtr(target[rows])
             if count == 1:
                 found[rows] = part.quantile(probability)
                 continue
@@ -141,7 +156,7 @@ class _Blurred:
         return [(np.flatnonzero(nodes == count), count) for count in np.unique(nodes).tolist()]
 
     def _averaged(self, rows: Array, count: int, y: Array) -> Array:
-        part, error = at_rows(self.fitted, rows), np.broadcast_to(self.error, self.fitted.rows)[rows]
+        part, error = self.fitted.take(rows), np.broadcast_to(self.error, self.fitted.rows)[rows]
         total, mass = np.zeros(len(rows)), np.zeros(len(rows))
         for node, weight in zip(*_rule(count), strict=True):
             below = moved(part, {0: node * error}).cdf(y)

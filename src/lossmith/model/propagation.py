@@ -70,15 +70,6 @@ def moved(distribution: Distribution, changes: Mapping[int, Array]) -> Distribut
     return dataclasses.replace(distribution, predictors=tuple(predictors))
 
 
-def at_rows(distribution: Distribution, rows: Array) -> Distribution:
-    """The distribution of the rows at these positions."""
-    predictors, known = (
-        tuple(values[rows] if np.ndim(values) else values for values in group)
-        for group in (distribution.predictors, distribution.known)
-    )
-    return dataclasses.replace(distribution, predictors=predictors, known=known, rows=len(rows))
-
-
 @dataclass(frozen=True, eq=False)
 class Estimate:
     """The fitted distribution of complete rows, with all that is needed to say how sure it is."""

@@ -14,6 +14,7 @@ import scipy.linalg
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.hypotheses.linear import Linear
+from lossmith.model.firth import Jeffreys
 from lossmith.model.fitted import Model, Training
 from lossmith.model.problem import Batch
 from lossmith.model.propagation import Jacobians, require_uncertainty
@@ -107,8 +108,6 @@ class Refits:
 
     @cached_property
     def objective(self) -> Objective:
-        from lossmith.model.firth import Jeffreys
-
         return Jeffreys(self.training.setup.objective) if is_firth(self.model) else self.training.setup.objective
 
     @cached_property

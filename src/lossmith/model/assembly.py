@@ -18,7 +18,7 @@ def model_at(setup: Setup, start: Array, solution: Solution) -> Model:
     if not solution.succeeded or solution.curvature is None:
         raise diagnosis.failure(setup, start, solution)
     undetermined, notes = diagnosis.boundaries(setup, solution)
-    uncertainty = usual_uncertainty(setup, solution.curvature.inverse(), undetermined)
+    uncertainty = usual_uncertainty(setup, solution.curvature.inverse(), undetermined, solution.method)
     return assemble(setup, solution.point, solution.history, uncertainty, notes)
 
 
@@ -51,9 +51,11 @@ def has_constant_gaussian_noise(setup: Setup) -> bool:
     return problem.encoders[slot].names == ["Intercept"] and problem.slots[0] is not None
 
 
-def usual_uncertainty(setup: Setup, covariance: Array, undetermined: Array) -> Uncertainty:
+def usual_uncertainty(
+    setup: Setup, covariance: Array, undetermined: Array, method: str = Uncertainty.method
+) -> Uncertainty:
     if not has_constant_gaussian_noise(setup):
-        return Uncertainty(covariance, undetermined)
+        return Uncertainty(covariance, undetermined, method)
     span, weight = setup.hypothesis.spans[0], setup.objective.weight
     degrees = weight - span.stop
     if degrees <= 0:

@@ -20,9 +20,12 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown, warn
 from lossmith.hypotheses.design import CHUNK_CELLS, CrossProduct, backend
 from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.kink_information import sandwich_parts
+from lossmith.model.kinks import is_kinked
 from lossmith.model.problem import Batch
 from lossmith.model.propagation import Jacobians, covariances, require_uncertainty
 from lossmith.model.revisit import expansion, only_batch, revisited, training_jacobians
+from lossmith.solvers.curvature import Curvature
 from lossmith.tables.columns import Matrix, as_column
 from lossmith.tables.table import Table
 from lossmith.threads import chunks, single_threaded_blas
@@ -75,18 +78,24 @@ def _observed(model: Model) -> Uncertainty:
 def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
     purpose = "A robust standard error" if cluster is None else "A standard error by cluster"
     training, usual = revisited(model, purpose), require_uncertainty(model)
-    bread, batches = _observed(model).covariance, training.setup.objective.batches
+    objective, meat = training.setup.objective, None
+    bread, batches = _observed(model).covariance, objective.batches
+    if is_kinked(objective, training.point):
+        # The usual covariance is then a sandwich already, whose meat allows for the rows that lie on a kink.
+        hessian, meat = sandwich_parts(objective, training.point, training.setup.pilot)
+        bread = Curvature(hessian).inverse()
     count, spent = model.observations, _coefficients_spent(model, bread)
     if kind == "HC1" and count <= spent:
         raise InputError(f"HC1 needs more observations ({count:g}) than coefficients ({spent}). Use 'HC0'.")
     if cluster is None:
-        meat = batches.total(functools.partial(_meat, model, training, bread if kind == "HC3" else None))
+        if meat is None or kind == "HC3":
+            meat = batches.total(functools.partial(_meat, model, training, bread if kind == "HC3" else None))
         factor, method, degrees = count / (count - spent) if kind == "HC1" else 1, kind, usual.residual_degrees
     else:
         batch = only_batch(batches, purpose)
         codes = _cluster_codes(training.setup.problem.table, cluster)
         groups = int(codes.max()) + 1
-        scores = training.setup.objective.loss.by_row(training.point, 1, batch)[1]
+        scores = objective.loss.by_row(training.point, 1, batch)[1]
         meat = _cluster_meat(training_jacobians(model, training, batch), scores, codes, len(bread))
         factor = groups / (groups - 1) * (count - 1) / (count - spent) if kind == "HC1" else 1
         method, degrees = f"{kind} over {groups:,} clusters", groups - 1

@@ -16,11 +16,13 @@ from lossmith.errors import InputError
 from lossmith.hypotheses.linear import Linear
 from lossmith.model.firth import Jeffreys
 from lossmith.model.fitted import Model, Training
+from lossmith.model.optimise import optimise_within
 from lossmith.model.problem import Batch
 from lossmith.model.propagation import Jacobians, require_uncertainty
 from lossmith.model.starts import start_values
 from lossmith.solvers import newton
-from lossmith.solvers.objective import Evaluation, Objective, Solution, Stop
+from lossmith.solvers.objective import Objective, Solution, Stop
+from lossmith.solvers.views import View, Viewed
 from lossmith.tables.batches import Batches
 
 _EPS = float(np.finfo(float).eps)
@@ -71,32 +73,6 @@ def training_jacobians(model: Model, training: Training, batch: Batch) -> Jacobi
 
 def is_firth(model: Model) -> bool:
     return model.recipe.methods.get("penalty") == "firth"
-
-
-class _Subspace:
-    """An objective at `base + directions @ u`, as a function of u."""
-
-    def __init__(self, objective: Objective, base: Array, directions: Array) -> None:
-        self.objective, self.base, self.directions = objective, base, directions
-        self.rows, self.weight = objective.rows, objective.weight
-
-    def evaluate(self, point: Array, order: int) -> Evaluation:
-        found, directions = self.objective.evaluate(self.base + self.directions @ point, order), self.directions
-        with np.errstate(all="ignore"):
-            gradient = found.gradient @ directions if order >= 1 else found.gradient
-            hessian = directions.T @ found.hessian @ directions if order >= 2 else found.hessian
-        return Evaluation(found.value, gradient, hessian)
-
-    def reach(self, step: Array) -> float:
-        return self.objective.reach(self.directions @ step)
-
-    def drift(self, step: Array) -> float:
-        return self.objective.drift(self.directions @ step)
-
-
-def optimise_within(objective: Objective, base: Array, directions: Array) -> Solution:
-    found = newton.minimise(_Subspace(objective, base, directions), np.zeros(directions.shape[1]), tolerance=1e-10)
-    return dataclasses.replace(found, point=base + directions @ found.point)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,13 +128,20 @@ class Refits:
         losses = np.array([self.objective.evaluate(start, 0).value for start in starts])
         best = None
         for start in (starts[j] for j in np.argsort(losses) if np.isfinite(losses[j])):
-            found = optimise_within(self.objective, start, directions)
+            found = self._within(start, directions)
             if found.succeeded and (best is None or found.value < best.value):
                 best = found
             # A start on the plateau of a boundary cannot leave it, so then every start is tried.
             if found.stop is Stop.CONVERGED and not uncertainty.undetermined.any():
                 break
         return best
+
+    def _within(self, start: Array, directions: Array) -> Solution:
+        if not is_firth(self.model):
+            return optimise_within(self.training.setup.objective, start, directions)
+        view = View(start, directions)
+        found = newton.minimise(Viewed(self.objective, view), np.zeros(directions.shape[1]), rough=True)
+        return dataclasses.replace(found, point=view.whole(found.point))
 
 
 def expansion(model: Model) -> Array:

@@ -83,16 +83,17 @@ def _end(refits: Refits, j: int, error: float, side: int, cutoff: float) -> floa
 
     # At a boundary the profile is level for a long way on both sides, and rises only towards and beyond zero.
     level_until = abs(estimate) / unit * 4 if not error > 0 and side * estimate < 0 else 0
-    inside, outside, failed = 0.0, 1.05 * cutoff, math.inf
-    for _ in range(40):
+    inside, step = 0.0, 1.05 * cutoff
+    for _ in range(80):
+        outside = inside + step
         try:
             if excess(outside) >= 0:
                 return estimate + side * unit * brentq(excess, inside, outside, xtol=1e-7)
-            if inside > level_until and failed == math.inf and excess(outside) < excess(inside) + 1e-4:
+            if step >= inside > level_until and abs(excess(outside) - excess(inside)) < 1e-4:
                 return side * math.inf
-            inside, outside = outside, min(2 * outside, (outside + failed) / 2)
-        except _NoOptimum:
-            failed, outside = outside, (inside + outside) / 2
-            if failed - inside < 1e-4 * failed:
+            inside, step = outside, 2 * step
+        except _NoOptimum:  # a long step can leave some row outside the support
+            step /= 4
+            if step < 1e-4:
                 break
     return math.nan

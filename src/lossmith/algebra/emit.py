@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from lossmith.algebra.graph import Node, expanded, in_order, variable
+from lossmith.algebra.graph import Node, expanded, in_order
 from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.errors import InputError
@@ -79,14 +79,19 @@ def numpy_function(outputs: Sequence[Node], inputs: Sequence[Node]) -> Callable[
 
 
 @functools.lru_cache(maxsize=1024)
-def _function_of(expression: sympy.Basic) -> tuple[list[sympy.Symbol], Callable[..., tuple[Any, ...]]]:
-    symbols = list(expression.free_symbols)
-    return symbols, numpy_function([lower(expression)], [variable(symbol) for symbol in symbols])
+def _function_of(output: Node) -> tuple[list[Any], Callable[..., tuple[Any, ...]]]:
+    inputs = [node for node in in_order([output]) if node.op == "input"]
+    return [node.label for node in inputs], numpy_function([output], inputs)
 
 
 def evaluate(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Array:
     """The expression as floats, in the shape that all `values` broadcast to. Undefined points are NaN."""
-    symbols, function = _function_of(expression)
+    return evaluate_graph(lower(expression), values)
+
+
+def evaluate_graph(output: Node, values: Mapping[Any, Any]) -> Array:
+    """As `evaluate`, for a graph. `values` are by the labels of its inputs."""
+    symbols, function = _function_of(output)
     result = np.empty(np.broadcast_shapes(*map(np.shape, values.values())))
     arrays = [np.asarray(values[symbol], dtype=float) for symbol in symbols]
 

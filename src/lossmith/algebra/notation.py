@@ -146,7 +146,7 @@ class Notation:
 
     def piecewise(self, e: sympy.Expr) -> str:
         (value, test), *rest = e.args
-        if len(rest) == 1 and tuple(rest[0]) == (0, sympy.true):
+        if len(rest) == 1 and (value == 1 or value.is_Symbol) and tuple(rest[0]) == (0, sympy.true):
             indicator = self.indicator(self.write(test))
             return indicator if value == 1 else self.joined("*", [indicator, self.operand(value)])
         return self.cases([(self.write(v), None if c is sympy.true else self.write(c)) for v, c in e.args])

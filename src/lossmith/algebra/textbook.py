@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import sympy
-from sympy import Add, Mul, Piecewise, exp, log
+from sympy import Add, Mul, Piecewise, exp, gamma, log
 
 from lossmith.algebra import graph
 from lossmith.algebra.primitives import PRIMITIVES
@@ -28,7 +28,29 @@ _DEFINITIONS: dict[str, Callable[..., sympy.Expr]] = {
     "cexpexp": lambda x: 1 - exp(-exp(x)),
     "logsumexp": lambda *terms: log(Add(*(exponential(term).doit(deep=False) for term in terms))),
     "log_normal_cdf": lambda x: log(FUNCTIONS["normal_cdf"](x)),
+    "plain": lambda x: x,
+    "exprel": lambda x: (exp(x) - 1) / x,
+    "exprel2": lambda x: 2 * (exp(x) - 1 - x) / x**2,
+    "logrel": lambda x: log(1 + x) / x,
+    "log_rising": lambda a, n: sympy.loggamma(a + n) - sympy.loggamma(a),
+    "log_gamma_cdf": lambda a, x: log(FUNCTIONS["gamma_cdf"](a, x)),
+    "log_gamma_sf": lambda a, x: log(FUNCTIONS["gamma_sf"](a, x)),
+    "log_beta_cdf": lambda a, b, odds: log(FUNCTIONS["beta_cdf"](a, b, odds / (1 + odds))),
+    "log_student_cdf": lambda nu, z: log(FUNCTIONS["student_cdf"](nu, z)),
+    "log_between": lambda below, above, *_: log(exp(above) - exp(below)),
     "stirling": lambda x: sympy.loggamma(x) - (x - _HALF) * log(x) + x - log(2 * sympy.pi) / 2,
+}
+
+
+# The derivatives of distribution functions, by name and argument.
+_DENSITIES: dict[tuple[str, int], Callable[..., sympy.Expr]] = {
+    ("normal_cdf", 0): lambda x: exp(-(x**2) / 2) / sympy.sqrt(2 * sympy.pi),
+    ("gamma_cdf", 1): lambda a, x: x ** (a - 1) * exp(-x) / gamma(a),
+    ("gamma_sf", 1): lambda a, x: -(x ** (a - 1)) * exp(-x) / gamma(a),
+    ("beta_cdf", 2): lambda a, b, x: x ** (a - 1) * (1 - x) ** (b - 1) * gamma(a + b) / (gamma(a) * gamma(b)),
+    ("student_cdf", 1): lambda nu, z: (
+        gamma((nu + 1) / 2) / (gamma(nu / 2) * sympy.sqrt(sympy.pi * nu)) * (1 + z**2 / nu) ** (-(nu + 1) / 2)
+    ),
 }
 
 
@@ -38,8 +60,14 @@ def _name(e: sympy.Basic) -> str:
 
 def written_out(expression: sympy.Expr) -> sympy.Expr:
     """The expression in the functions that a reader knows, and with no scale on both sides of a comparison."""
-    expression = expression.replace(lambda e: _name(e) in _DEFINITIONS, lambda e: _DEFINITIONS[_name(e)](*e.args))
+    expression = expression.replace(lambda e: _name(e) in _DEFINITIONS, _defined)
     return expression.replace(lambda e: e.is_Relational and e.rhs == 0, _unscaled)
+
+
+def _defined(call: sympy.Expr) -> sympy.Expr:
+    if call.args == (0,) and _name(call) in ("exprel", "exprel2", "logrel"):
+        return sympy.S.One
+    return _DEFINITIONS[_name(call)](*call.args)
 
 
 def _unscaled(test: sympy.Basic) -> sympy.Basic:
@@ -58,7 +86,7 @@ def exponential(total: sympy.Expr) -> sympy.Expr:
         if len(logs) != 1:
             rest.append(term)
             continue
-        base = logs[0].args[0] if isinstance(logs[0], log) else sympy.gamma(logs[0].args[0])
+        base = logs[0].args[0] if isinstance(logs[0], log) else gamma(logs[0].args[0])
         exponent = Mul(*power)
         factors += Mul.make_args(base**exponent if abs(exponent) == 1 else sympy.Pow(base, exponent, evaluate=False))
     return Mul(*factors, *([exp(Add(*rest))] if rest else []), evaluate=False)
@@ -92,6 +120,11 @@ def _separated(e: sympy.Expr, varying: frozenset[sympy.Symbol]) -> tuple[sympy.E
     for term in _terms(e, varying):
         if not term.free_symbols & varying:
             constant.append(term)
+        elif term.is_Piecewise and len(term.args) == 2 and term.args[1][0] is sympy.oo:
+            # Outside the support the loss is infinite, whatever is dropped inside it.
+            dropped, kept = _separated(term.args[0][0], varying)
+            constant.append(dropped)
+            rest.append(Piecewise((kept, term.args[0][1]), term.args[1]))
         elif term.is_Piecewise and not any(test.free_symbols & varying for _, test in term.args):
             parts = [(_separated(piece, varying), test) for piece, test in term.args]
             constant.append(Piecewise(*((part[0], test) for part, test in parts)))
@@ -106,12 +139,19 @@ def _terms(e: sympy.Expr, varying: frozenset[sympy.Symbol]) -> list[sympy.Expr]:
     if e.is_Add:
         return [term for arg in e.args for term in _terms(arg, varying)]
     moving, still = sympy.sift(Mul.make_args(e), lambda f: bool(f.free_symbols & varying), binary=True)
+    if len(moving) == 1 and moving[0].is_Piecewise and Mul(*still) == -1:
+        return [Piecewise(*((-piece, test) for piece, test in moving[0].args))]
     if len(moving) == 1:
         inner = moving[0]
         opened = sympy.expand_log(inner, deep=False) if isinstance(inner, log) else inner
-        if opened.is_Add or opened != inner:
+        if (opened.is_Add and not _is_residual(opened)) or opened != inner:
             return [Mul(*still, term) for term in _terms(opened, varying)]
     return [e]
+
+
+def _is_residual(total: sympy.Expr) -> bool:
+    """y - mu reads better whole, though its y is a constant."""
+    return len(total.args) == 2 and all(term.as_coeff_Mul()[1].is_Symbol for term in total.args)
 
 
 def _collected(terms: list[sympy.Expr], varying: frozenset[sympy.Symbol]) -> sympy.Expr:
@@ -131,7 +171,7 @@ def _small(e: sympy.Expr) -> bool:
 
 def _factored(e: sympy.Expr, per_row: frozenset[sympy.Symbol]) -> tuple[sympy.Expr, sympy.Expr]:
     """A positive factor that is free of `per_row`, and what it multiplies."""
-    if e == 0:
+    if e in (0, sympy.oo):
         return sympy.S.One, e
     if not e.free_symbols & per_row:
         size = Mul(*(abs(f) if f.is_Number else f for f in Mul.make_args(e) if f.is_Number or f.is_positive))
@@ -145,10 +185,10 @@ def _factored(e: sympy.Expr, per_row: frozenset[sympy.Symbol]) -> tuple[sympy.Ex
     if not (e.is_Add or e.is_Piecewise or isinstance(e, sympy.Max | sympy.Min)):
         return sympy.S.One, e
     parts = [_factored(arg[0] if e.is_Piecewise else arg, per_row) for arg in e.args]
-    shared = Mul(*functools.reduce(set.intersection, (set(Mul.make_args(f)) for f, rest in parts if rest != 0)))
+    shared = Mul(*functools.reduce(set.intersection, (set(Mul.make_args(f)) for f, rest in parts if rest not in (0, sympy.oo))))
     if shared == 1:
         return shared, e
-    pieces = [Mul(factor / shared, rest) for factor, rest in parts]
+    pieces = [rest if rest is sympy.oo else Mul(factor / shared, rest) for factor, rest in parts]
     if e.is_Piecewise:
         return shared, Piecewise(*((piece, arg[1]) for piece, arg in zip(pieces, e.args, strict=True)))
     return shared, e.func(*pieces)
@@ -189,9 +229,9 @@ def _slope(e: sympy.Expr, by: sympy.Symbol) -> sympy.Expr:
 
 def _partial(call: sympy.Expr, k: int) -> sympy.Expr:
     """The derivative of a function in one argument, by the rule that the kernels use."""
-    if _name(call) == "normal_cdf":
-        return exp(-(call.args[0] ** 2) / 2) / sympy.sqrt(2 * sympy.pi)
     primitive = next(PRIMITIVES[name] for name, function in FUNCTIONS.items() if function is call.func)
+    if (_name(call), k) in _DENSITIES:
+        return _DENSITIES[_name(call), k](*call.args)
     rule = primitive.slopes(*map(graph.variable, call.args))[k] if primitive.slopes else None
     try:
         return written_out(_lifted(graph.as_node(rule)))  # type: ignore[arg-type]

@@ -175,6 +175,10 @@ class Derivation(Explanation):
     def _stable(self) -> sympy.Expr:
         """The same loss for computing, in the functions that the family was declared with."""
         declared = self.family.log_density.xreplace(self._values)
+        if len(self.estimate) + len(self.held) == len(self.family.parameters) > 1 and self.factor == 1:
+            # Opening brackets would undo groupings that keep digits, and there is no parameter to be rid of.
+            dropped, kept = (-declared).as_independent(*self._estimated, as_Add=True)
+            return kept + (dropped - self._split.constant)
         if declared == self._log_density:
             return self._split.loss
         own = split(-declared, self._estimated, self.family.data_symbols)

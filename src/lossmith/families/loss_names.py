@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
+import scipy.special
 import sympy
 
 from lossmith.algebra.domains import Domain, domain_named
@@ -36,6 +37,7 @@ _PARTS: dict[str, Callable[[SimpleNamespace], list[Array]]] = {
     "inverse Gaussian deviance": lambda v: [(v.y / v.mu - 1) ** 2 / v.y],
     "Tweedie deviance": lambda v: [v.mu ** (2 - v.nu) / (2 - v.nu) - v.y * v.mu ** (1 - v.nu) / (1 - v.nu)],
     "squared error of logs": lambda v: [(np.log(v.y) - v.mu) ** 2],
+    "Huber loss": lambda v: [scipy.special.huber(v.nu * v.sigma, v.y - v.mu)],
     "log-cosh loss": lambda v: [np.log(np.cosh((v.y - v.mu) / (2 * v.sigma)))],
     "Cauchy loss": lambda v: [np.log1p((v.y - v.mu) ** 2 / (v.nu * v.sigma**2))],
     "summed squared error": lambda v: [((v.ys - v.mus) ** 2).sum(axis=0)],

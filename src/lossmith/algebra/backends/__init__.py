@@ -10,7 +10,7 @@ from lossmith.errors import InputError
 
 
 def backend_for(values: Sequence[Any]) -> Any:
-    """The module for these values, with `compute(formula, arrays)` and `call(function, settings, values)`."""
+    """The module for these values, which has the functions `call`, `constant` and `compute`."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     has_torch = torch is not None and any(isinstance(value, torch.Tensor) for value in values)
     has_jax = jax is not None and any(isinstance(value, jax.Array) for value in values)

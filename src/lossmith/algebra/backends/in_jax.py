@@ -23,6 +23,10 @@ def call(function: Callable[..., Any], settings: tuple[Any, ...], values: Sequen
     return function(*settings, arrays, jnp.result_type(*floats, float))
 
 
+def constant(value: float, like: Array) -> Array:
+    return jnp.asarray(value)
+
+
 def compute(formula: Formula, arrays: Sequence[Array], dtype: Any) -> list[Array]:
     return list(_function(formula, dtype)(*arrays))
 

@@ -33,3 +33,7 @@ def compute(formula: Formula, arrays: Sequence[Array], dtype: Any) -> list[Array
     values = {node.label: array for node, array in zip(formula.inputs, arrays, strict=True)}
     with np.errstate(over="ignore"):
         return [evaluate_graph(output, values).astype(dtype, copy=False)[()] for output in formula.outputs]
+
+
+def constant(value: float, like: Array) -> Array:
+    return np.asarray(value)

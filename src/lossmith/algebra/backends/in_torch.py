@@ -50,6 +50,10 @@ def _as_tensor(value: Any, device: torch.device) -> Tensor:
     return torch.tensor(value if torch.compiler.is_compiling() else as_numbers(value), dtype=_widest(device), device=device)
 
 
+def constant(value: float, like: Tensor) -> Tensor:
+    return _as_tensor(value, like.device)
+
+
 def compute(formula: Formula, arrays: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     # Terms of a log-density that nearly cancel leave no digits in single precision, so the work is in double.
     wide = [array.to(_widest(array.device)) for array in arrays]
@@ -63,8 +67,8 @@ class _Outputs(torch.autograd.Function):
     def forward(formula: Formula, *arrays: Tensor) -> tuple[Tensor, ...]:
         like = max(arrays, key=lambda array: array.ndim)
         shape = torch.broadcast_shapes(*(array.shape for array in arrays))
-        constant = functools.partial(torch.full, (), dtype=like.dtype, device=like.device)
-        return tuple(output.expand(shape).clone() for output in formula.run("torch", arrays, constant, _on_host))
+        scalar = functools.partial(torch.full, (), dtype=like.dtype, device=like.device)
+        return tuple(output.expand(shape).clone() for output in formula.run("torch", arrays, scalar, _on_host))
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:

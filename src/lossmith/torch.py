@@ -11,7 +11,9 @@ import numpy as np
 try:
     import torch
 except ModuleNotFoundError:
-    raise ModuleNotFoundError("lossmith.torch needs PyTorch. Install it with: pip install torch", name="torch") from None
+    raise ModuleNotFoundError(
+        "lossmith.torch needs PyTorch. Install it with: pip install torch", name="torch"
+    ) from None
 
 from lossmith.algebra.backends import in_torch
 from lossmith.errors import InputError, unknown

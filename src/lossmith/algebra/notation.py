@@ -19,8 +19,8 @@ GREEK = (  # noqa: SIM905
 ).split()
 
 # Marks that are only ever displayed.
-sum_over_rows, product_over_rows, sum_over_coefficients, conditional, slope = map(
-    sympy.Function, ("`sum", "`product", "`coefficients", "`p", "`slope")
+sum_over_rows, product_over_rows, sum_over_coefficients, conditional, slope, integral = map(
+    sympy.Function, ("`sum", "`product", "`coefficients", "`p", "`slope", "`integral")
 )
 
 _BIG = {sum_over_rows: ("sum", "i"), product_over_rows: ("prod", "i"), sum_over_coefficients: ("sum", "j")}
@@ -85,6 +85,14 @@ def _factor_order(factor: sympy.Expr) -> tuple[object, ...]:
     )
 
 
+def _digits(number: sympy.Expr) -> tuple[str, str]:
+    """A numerator and a denominator. 269/200 was typed as 1.345, and reads better so."""
+    decimal = f"{float(number):.12g}"
+    if number.is_Float or (number.q > 9 and number.p > 1 and "n" not in decimal and sympy.Rational(decimal) == number):
+        return decimal, "1"
+    return str(number.p), str(number.q)
+
+
 def _is_tall(base: sympy.Expr, exponent: sympy.Expr) -> bool:
     if base.is_Piecewise:
         return True
@@ -108,7 +116,7 @@ class Notation:
             return self.symbol(e.name, self.index if e in self.indexed or self.index == "j" else "")
         if e.is_Add:
             content, whole = e.primitive()
-            if content.q > 1 and all(t.as_coeff_Mul()[0].as_numer_denom()[1] > 1 and _size(t) <= 2 for t in e.args):
+            if 1 < content.q < 10 and all(t.as_coeff_Mul()[0].as_numer_denom()[1] > 1 and _size(t) <= 2 for t in e.args):
                 return self.product(sympy.Mul(content, whole, evaluate=False))
             first, *rest = _ordered_terms(e)
             signed = ((self.sign("-" if _is_negative(t) else "+"), self.product(t, signed=False)) for t in rest)
@@ -123,6 +131,8 @@ class Notation:
             return self.symbol("inf" if e is sympy.oo else str(e), "")
         if e.is_Relational:
             return self.joined(e.rel_op, [self.write(e.lhs), self.write(e.rhs)])
+        if isinstance(e, sympy.ITE | sympy.Not):
+            return self.write(e.to_nnf(simplify=False))
         if isinstance(e, sympy.And | sympy.Or):
             return self.joined(type(e).__name__, [self.fenced(self.write(arg)) for arg in e.args])
         return self.piecewise(e) if e.is_Piecewise else self.function(e)
@@ -138,6 +148,8 @@ class Notation:
         if e.func == conditional:
             sides = [self.joined(",", [self.write(symbol) for symbol in side]) for side in e.args if side]
             return self.call("p", self.joined("|", sides))
+        if e.func == integral:
+            return self.integral(*map(self.write, e.args))
         if e.func == slope:
             return self.derivative(*map(self.write, e.args))
         name = type(e).__name__
@@ -158,15 +170,14 @@ class Notation:
                 number *= factor
             else:
                 factors.append(factor)
-        top, bottom = abs(number).as_numer_denom()
-        above = [] if top == 1 else [self.number(f"{float(top):.12g}" if top.is_Float else str(top))]
-        below = [] if bottom == 1 else [self.number(str(bottom))]
+        top, bottom = _digits(abs(number))
+        above, below = ([] if digits == "1" else [self.number(digits)] for digits in (top, bottom))
         split = [f.args if f.is_Pow else (f, sympy.S.One) for f in sorted(factors, key=_factor_order)]
         under, over = sympy.sift(split, lambda power: _is_negative(power[1]), binary=True)
         # A tall factor stands beside a typeset fraction, not on top of it.
         beside, over = sympy.sift(over, lambda power: bool(self.column) and _is_tall(*power), binary=True)
-        below += [self.raised(base, -exponent, len(under) == 1 and bottom == 1) for base, exponent in under]
-        above += [self.raised(base, exponent, len(over) == 1 and top == 1 and bool(below)) for base, exponent in over]
+        below += [self.raised(base, -exponent, len(under) == 1 and bottom == "1") for base, exponent in under]
+        above += [self.raised(base, exponent, len(over) == 1 and top == "1" and bool(below)) for base, exponent in over]
         after = [self.raised(base, exponent, False) for base, exponent in beside]
         if below:
             above = [self.fraction(self.joined("*", above or [self.number("1")]), below)]
@@ -233,6 +244,9 @@ class Notation:
     def derivative(self, of: str, by: str) -> str:
         return f"d {of}/d {by}"
 
+    def integral(self, body: str, over: str) -> str:
+        return f"integral of {body} d{over}"
+
 
 class Text(Notation):
     column = 0
@@ -294,6 +308,9 @@ class Latex(Notation):
     def derivative(self, of: str, by: str) -> str:
         return self.fraction(rf"\partial {of}", [rf"\partial {by}"])
 
+    def integral(self, body: str, over: str) -> str:
+        return rf"\int {body} \, d{over}"
+
 
 class MathML(Notation):
     column = 2
@@ -352,3 +369,6 @@ class MathML(Notation):
 
     def derivative(self, of: str, by: str) -> str:
         return self.fraction(self.row(["<mi>∂</mi>", of]), [self.row(["<mi>∂</mi>", by])])
+
+    def integral(self, body: str, over: str) -> str:
+        return self.row(["<mo>∫</mo>", body, self.sign("*"), self.word("d"), over])

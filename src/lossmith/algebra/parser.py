@@ -18,6 +18,7 @@ from typing import Any
 import sympy
 from sympy.logic.boolalg import Boolean
 
+from lossmith.algebra.budget import bounded
 from lossmith.algebra.primitives import PRIMITIVES
 from lossmith.algebra.symbolic import FUNCTIONS
 from lossmith.errors import InputError, unknown
@@ -137,7 +138,8 @@ def parse(text: str, names: Mapping[str, sympy.Expr]) -> sympy.Expr:
 def translate(tree: ast.expr, names: Mapping[str, sympy.Expr], resolve: Resolver | None = None) -> sympy.Expr:
     """The SymPy expression for a tree. `resolve` sees each node first and may supply its meaning."""
     try:
-        return _Translator(names, resolve).number(tree)
+        with bounded():
+            return _Translator(names, resolve).number(tree)
     except InputError:
         raise
     except (TypeError, ValueError, ArithmeticError) as error:  # SymPy met, say, a comparison with NaN

@@ -185,7 +185,9 @@ def _factored(e: sympy.Expr, per_row: frozenset[sympy.Symbol]) -> tuple[sympy.Ex
     if not (e.is_Add or e.is_Piecewise or isinstance(e, sympy.Max | sympy.Min)):
         return sympy.S.One, e
     parts = [_factored(arg[0] if e.is_Piecewise else arg, per_row) for arg in e.args]
-    shared = Mul(*functools.reduce(set.intersection, (set(Mul.make_args(f)) for f, rest in parts if rest not in (0, sympy.oo))))
+    shared = Mul(
+        *functools.reduce(set.intersection, (set(Mul.make_args(f)) for f, rest in parts if rest not in (0, sympy.oo)))
+    )
     if shared == 1:
         return shared, e
     pieces = [rest if rest is sympy.oo else Mul(factor / shared, rest) for factor, rest in parts]

@@ -120,7 +120,7 @@ class Derivation(Explanation):
     @cached_property
     def name(self) -> str:
         """The usual name of the loss, such as "squared error"."""
-        name = usual_name(self.family, self._stable, self.estimate, dict(self.held))
+        name = usual_name(self.family, self.computable, self.estimate, dict(self.held))
         return name or f"{self.family.name} negative log-likelihood"
 
     @property
@@ -142,7 +142,7 @@ class Derivation(Explanation):
         """Source of a function `loss` for "numpy", "torch" or "jax" that needs no lossmith and keeps its digits."""
         from lossmith.families.standalone import standalone_source
 
-        return standalone_source(self.family, self._stable, self.estimate, library)
+        return standalone_source(self.family, self.computable, self.estimate, library)
 
     def as_dict(self) -> dict[str, Any]:
         parts = {name: Text().write(getattr(self._split, name)) for name in ("loss", "constant", "factor")}
@@ -172,7 +172,7 @@ class Derivation(Explanation):
         return split(-self._log_density, self._estimated, self.family.data_symbols)
 
     @cached_property
-    def _stable(self) -> sympy.Expr:
+    def computable(self) -> sympy.Expr:
         """The same loss for computing, in the functions that the family was declared with."""
         declared = self.family.log_density.xreplace(self._values)
         if len(self.estimate) + len(self.held) == len(self.family.parameters) > 1 and self.factor == 1:
@@ -277,7 +277,3 @@ def _in_sympy_terms(expression: sympy.Expr) -> sympy.Expr:
     """With SymPy's own functions where it has them, so that its tools can work on the result."""
     expression = expression.replace(FUNCTIONS["normal_cdf"], lambda x: sympy.erfc(-x / sympy.sqrt(2)) / 2)
     return expression.replace(FUNCTIONS["digamma"], sympy.digamma)
-
-
-def implied_loss(family: Family, estimate: Sequence[str]) -> sympy.Expr:
-    return derive(family, estimate).loss

@@ -164,7 +164,9 @@ def _assigned(family: Family, given: Mapping[str, Any]) -> dict[Parameter, tuple
         if name in known:
             continue
         if rest not in groups:
-            raise unknown(f"argument of the {family.name} family called", name, [*groups, *known, *CENSORING, *TRUNCATION])
+            raise unknown(
+                f"argument of the {family.name} family called", name, [*groups, *known, *CENSORING, *TRUNCATION]
+            )
         for p, column in zip(groups[rest], columns(array, len(groups[rest]), name), strict=True):
             if p in found:
                 raise InputError(f"{p.name} was given twice. Leave out {name}.")

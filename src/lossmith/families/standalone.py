@@ -142,13 +142,17 @@ class _Writer:
             return f"-{bound(0, _BINDING['*'])}", _BINDING["*"] if args[0][1] == _BINDING["*"] else _BINDING[node.op]
         if node.op == "*" and node.args[0] is node.args[1]:
             return f"{bound(0, _ATOM)} ** 2", _ATOM - 1
+        if node.op == "+" and node.args[1].op == "constant" and node.args[1].label < 0:
+            return f"{bound(0, _BINDING['-'])} - {args[1][0][1:]}", _BINDING["-"]
         if node.op in _BINDING:
             binding = _BINDING[node.op]
             return f"{bound(0, binding)} {node.op} {bound(1, binding + 1)}", binding
         texts = [text for text, _ in args]
         needs_tensors = node.op == "call" or all(arg.op == "constant" for arg in node.args[1:])
         if self.library == "torch" and needs_tensors:
-            texts = [f"{like}.new_tensor({t})" if a.op == "constant" else t for a, t in zip(node.args, texts, strict=True)]
+            texts = [
+                f"{like}.new_tensor({t})" if a.op == "constant" else t for a, t in zip(node.args, texts, strict=True)
+            ]
         return self.call(node, texts, like), _ATOM
 
     def call(self, node: Node, texts: list[str], like: str) -> str:

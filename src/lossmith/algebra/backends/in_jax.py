@@ -48,7 +48,9 @@ def _function(formula: Formula, dtype: Any) -> Callable[..., tuple[Array, ...]]:
         # Values and slopes are made together, since they share most of their work.
         both = compute(Formula(formula.outputs + formula.slopes(varying).outputs, formula.inputs), arrays, dtype)
         slopes = iter(both[count:])
-        changes = (sum((next(slopes) * tangents[k].astype(dtype) for k in varying), jnp.zeros_like(v)) for v in both[:count])
+        changes = (
+            sum((next(slopes) * tangents[k].astype(dtype) for k in varying), jnp.zeros_like(v)) for v in both[:count]
+        )
         return tuple(both[:count]), tuple(changes)
 
     outputs.defjvp(pushed, symbolic_zeros=True)

@@ -47,7 +47,9 @@ def _as_tensor(value: Any, device: torch.device) -> Tensor:
         return value
     if isinstance(value, int | float):
         return torch.ones((), dtype=_widest(device), device=device) * value
-    return torch.tensor(value if torch.compiler.is_compiling() else as_numbers(value), dtype=_widest(device), device=device)
+    return torch.tensor(
+        value if torch.compiler.is_compiling() else as_numbers(value), dtype=_widest(device), device=device
+    )
 
 
 def constant(value: float, like: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ language, so it can be typed back in.
 from __future__ import annotations
 
 import html
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -65,7 +66,16 @@ def _ordered_terms(total: sympy.Expr) -> list[sympy.Expr]:
     def place(term: sympy.Expr) -> tuple[object, ...]:
         return _is_negative(term), simple and term.is_number, not term.has(sum_over_rows), _size(term), str(term)
 
-    return sorted(total.args, key=place)
+    return sorted(_paired(list(total.args)), key=place)
+
+
+def _paired(terms: list[sympy.Expr]) -> list[sympy.Expr]:
+    """With 2*y - 2*mu, which SymPy makes of 2*(y - mu), put back together."""
+    for first, second in itertools.permutations(terms, 2) if len(terms) < 8 else ():
+        (number, a), (opposite, b) = first.as_coeff_Mul(), second.as_coeff_Mul()
+        if a.is_Symbol and b.is_Symbol and number == -opposite and 0 < number != 1:
+            return [sympy.Mul(number, a - b, evaluate=False), *(t for t in terms if t not in (first, second))]
+    return terms
 
 
 def _response_first(difference: sympy.Expr) -> sympy.Expr:
@@ -87,8 +97,13 @@ def _factor_order(factor: sympy.Expr) -> tuple[object, ...]:
 
 def _digits(number: sympy.Expr) -> tuple[str, str]:
     """A numerator and a denominator. 269/200 was typed as 1.345, and reads better so."""
-    decimal = f"{float(number):.12g}"
-    if number.is_Float or (number.q > 9 and number.p > 1 and "n" not in decimal and sympy.Rational(decimal) == number):
+    decimal = f"{float(number):.12g}" if number.is_Float else repr(float(number))
+    if number.is_Float or (
+        number.q > 9
+        and (number.p > 1 or 10**9 % number.q == 0)
+        and "n" not in decimal
+        and sympy.Rational(decimal) == number
+    ):
         return decimal, "1"
     return str(number.p), str(number.q)
 
@@ -116,7 +131,9 @@ class Notation:
             return self.symbol(e.name, self.index if e in self.indexed or self.index == "j" else "")
         if e.is_Add:
             content, whole = e.primitive()
-            if 1 < content.q < 10 and all(t.as_coeff_Mul()[0].as_numer_denom()[1] > 1 and _size(t) <= 2 for t in e.args):
+            if 1 < content.q < 10 and all(
+                t.as_coeff_Mul()[0].as_numer_denom()[1] > 1 and _size(t) <= 2 for t in e.args
+            ):
                 return self.product(sympy.Mul(content, whole, evaluate=False))
             first, *rest = _ordered_terms(e)
             signed = ((self.sign("-" if _is_negative(t) else "+"), self.product(t, signed=False)) for t in rest)
@@ -153,7 +170,9 @@ class Notation:
         if e.func == slope:
             return self.derivative(*map(self.write, e.args))
         name = type(e).__name__
-        args = self.joined(",", [self.write(_response_first(arg) if name == "Abs" else arg) for arg in e.args])
+        args = self.joined(
+            ",", [self.write(_response_first(arg) if name in ("Abs", "cosh") else arg) for arg in e.args]
+        )
         return self.call(_TYPED_NAMES.get(name, name), args)
 
     def piecewise(self, e: sympy.Expr) -> str:
@@ -165,7 +184,7 @@ class Notation:
 
     def product(self, e: sympy.Expr, signed: bool = True) -> str:
         number, factors = sympy.S.One, []
-        for factor in sympy.Mul.make_args(e):
+        for factor in (inner for outer in sympy.Mul.make_args(e) for inner in sympy.Mul.make_args(outer)):
             if factor.is_Number and factor.is_finite:
                 number *= factor
             else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -116,10 +115,13 @@ def split(expression: sympy.Expr, varying: Symbols, data: Symbols) -> Split:
 
 def _separated(e: sympy.Expr, varying: frozenset[sympy.Symbol]) -> tuple[sympy.Expr, sympy.Expr]:
     """The terms that are free of `varying`, and the others."""
-    constant, rest = [], []
-    for term in _terms(e, varying):
+    constant, rest, terms = [], [], _terms(e, varying)
+    for term in terms:
         if not term.free_symbols & varying:
-            constant.append(term)
+            # SymPy has opened 0.8*(y - mu) by itself.
+            number, symbol = term.as_coeff_Mul()
+            in_residual = symbol.is_Symbol and any(-number * other in terms for other in varying)
+            (rest if in_residual else constant).append(term)
         elif term.is_Piecewise and len(term.args) == 2 and term.args[1][0] is sympy.oo:
             # Outside the support the loss is infinite, whatever is dropped inside it.
             dropped, kept = _separated(term.args[0][0], varying)
@@ -185,9 +187,8 @@ def _factored(e: sympy.Expr, per_row: frozenset[sympy.Symbol]) -> tuple[sympy.Ex
     if not (e.is_Add or e.is_Piecewise or isinstance(e, sympy.Max | sympy.Min)):
         return sympy.S.One, e
     parts = [_factored(arg[0] if e.is_Piecewise else arg, per_row) for arg in e.args]
-    shared = Mul(
-        *functools.reduce(set.intersection, (set(Mul.make_args(f)) for f, rest in parts if rest not in (0, sympy.oo)))
-    )
+    factors = [set(Mul.make_args(factor)) for factor, rest in parts if rest not in (0, sympy.oo)]
+    shared = Mul(*set.intersection(*factors or [set()]))
     if shared == 1:
         return shared, e
     pieces = [rest if rest is sympy.oo else Mul(factor / shared, rest) for factor, rest in parts]

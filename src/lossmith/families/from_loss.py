@@ -24,7 +24,7 @@ from lossmith.families.derivation import LOSS, Derivation, derive
 from lossmith.families.explanation import Explanation, Step
 from lossmith.families.family import Family
 from lossmith.families.normalising import Normalised, Z, as_it_stands, by_residual
-from lossmith.families.recognition import MU, Match, Y, recognised
+from lossmith.families.recognition import MU, Match, Y, recognised, recognised_by_name
 
 SUPPORTS = ("real", "binary", "count", "positive", "nonnegative", "unit")
 _RESPONSES = ("y", "y_true", "target", "actual")
@@ -62,13 +62,15 @@ def explain_loss(
         parts = split(given, [MU], [Y])
         if not (parts.loss.has(MU) and parts.loss.has(Y)):
             raise InputError("A loss must compare the response y with the prediction mu, as (y - mu)**2 does.")
-        if others := sorted(symbol.name for symbol in parts.loss.free_symbols - {Y, MU}):
-            raise InputError(
-                f"The loss depends on {listed(others)}, besides the response y and the prediction mu. Give a value, "
-                f"as in {others[0]}=1, or use family_from_log_density for a family with more parameters."
-            )
         ones = dict.fromkeys(given.free_symbols - {Y, MU}, sympy.S.One)
         varying, stable = parts.factor.xreplace(ones) * parts.loss, stabilise(parts.loss, [MU])
+    if others := sorted(symbol.name for symbol in stable.free_symbols - {Y, MU}):
+        if match := recognised_by_name(stable, supports):
+            return Assumption(given, match)
+        raise InputError(
+            f"The loss depends on {listed(others)}, besides the response y and the prediction mu. Write a number "
+            "in place of each, or use family_from_log_density for a family with more parameters."
+        )
     if match := recognised(stable, supports):
         return Assumption(given, match)
     if "binary" in supports and (match := recognised(stable.xreplace({Y: 2 * Y - 1}), ["binary"])):
@@ -111,7 +113,9 @@ def _domains(loss: sympy.Expr) -> tuple[str, str]:
     support, prediction = (
         "real" if found[0] else "positive" if found[2] else "unit" for found in (exists.any(axis=1), exists.any(axis=0))
     )
-    return {"unit": "binary", "positive": "positive"}.get(prediction, support) if support == "real" else support, prediction
+    return {"unit": "binary", "positive": "positive"}.get(
+        prediction, support
+    ) if support == "real" else support, prediction
 
 
 @dataclass(frozen=True, repr=False)

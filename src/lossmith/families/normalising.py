@@ -24,7 +24,11 @@ Z = sympy.Symbol("z", real=True)
 
 _SIZES = np.logspace(-30, 30, 2_401)
 _GRID = np.concatenate([-_SIZES[::-1], [0], _SIZES])
-_PREDICTIONS = {"real": [0.0, 0.6, -1.3, 2.9, 7.7], "positive": [1.0, 2.0, 0.3, 7.7, 41.0], "unit": [0.5, 0.2, 0.9, 0.03]}
+_PREDICTIONS = {
+    "real": [0.0, 0.6, -1.3, 2.9, 7.7],
+    "positive": [1.0, 2.0, 0.3, 7.7, 41.0],
+    "unit": [0.5, 0.2, 0.9, 0.03],
+}
 _SAME_MASS = 1e-7
 
 
@@ -135,7 +139,7 @@ def _require_rising(heights: Array, residual: str) -> None:
             level = np.isclose(outer, inner, rtol=1e-6, atol=1e-20 * np.abs(heights[np.isfinite(heights)]).max())
             raise _refusal(
                 f"it {'levels off' if level else 'keeps falling'} as {residual} {side} without bound, so exp(-loss) "
-                "is not integrable. For a loss that gives outliers little pull, use the student_t family"
+                "is not integrable. A family such as student_t gives outliers little pull and has a density"
             )
 
 
@@ -149,13 +153,13 @@ def _closed_log_mass(cost: sympy.Expr) -> sympy.Expr | None:
         return exponent if exponent.is_Rational and (base == abs(Z) or (base == Z and exponent.is_even)) else None
 
     def log_gamma(x: sympy.Expr) -> sympy.Expr:
-        return loggamma(x, evaluate=bool(x < 10))
+        return sympy.expand_log(loggamma(x)) if x < 10 else loggamma(x, evaluate=False)
 
     if p := power(shape):
         return log(2) + log_gamma(1 + 1 / p) - log(a) / p
     inner = shape.args[0] if isinstance(shape, log) else sympy.S.Zero
     if isinstance(inner, sympy.cosh) and (b := inner.args[0] / Z).is_number:
-        return log(sympy.sqrt(sympy.pi) / abs(b)) + log_gamma(a * half) - log_gamma((a + 1) * half)
+        return log(sympy.pi) / 2 - log(abs(b)) + log_gamma(a * half) - log_gamma((a + 1) * half)
     b, rest = (inner - 1).as_independent(Z, as_Add=False)
     if b.is_positive and (p := power(rest)):
         return log(2) + log_gamma(1 + 1 / p) + log_gamma(a - 1 / p) - log_gamma(a) - log(b) / p
@@ -166,22 +170,27 @@ def as_it_stands(forms: list[sympy.Expr], support: str, prediction: str, name: s
     """The family from the first of these forms of a loss whose normaliser is the same for every prediction."""
     points, found = np.array(_PREDICTIONS[prediction]), []
     for cost in forms:
+
         def family(log_mass: float, cost: sympy.Expr = cost) -> Declared:
             start = "mean" if domain_named(prediction).covers(domain_named(support)) else "0.5"
             density = f"-({Text().write(cost)}) - {log_mass!r}"
-            return declare(name, density, support, parameter("mu", prediction, start), about="The noise that a loss assumes.")
+            return declare(
+                name, density, support, parameter("mu", prediction, start), about="The noise that a loss assumes."
+            )
 
         masses = _masses(family(0.0), points)
         if np.all((masses > 0) & (masses < np.inf)):
             log_mass = float(np.log(masses[0]))
             if np.abs(_masses(family(log_mass), points) - 1).max() < _SAME_MASS:
                 return Normalised(family(log_mass), cost, sympy.Float(log_mass) if log_mass else sympy.S.Zero, None)
-            found.append(masses)
+        finite = (masses > 0) & (masses < np.inf)
+        if finite.any() and np.ptp(np.log(masses[finite])) > _SAME_MASS:
+            found.append((points[finite], masses[finite]))
     domain = domain_named(support)
     over = f"Over a response that is {domain.words} (support={support!r}; name another if that is wrong), exp(-loss)"
     if not found:
         raise _refusal(f"it is not integrable. {over} has no finite {'sum' if domain.discrete else 'integral'}")
-    masses = found[0]
+    points, masses = found[0]
     other = int(np.argmax(np.abs(np.log(masses / masses[0]))))
     raise _refusal(
         f"its normaliser depends on the prediction. {over} {'sums' if domain.discrete else 'integrates'} to "

@@ -25,7 +25,11 @@ Y, MU = sympy.symbols("y mu", real=True)
 
 _NEAR_POINTS, _FAR_POINTS = 60, 3_000
 # What a prediction may stand for, by the domain of the family's own parameter.
-_SCALES = {"real": ("identity", "log"), "positive": ("identity", "log"), "unit": ("identity", "logit", "probit", "cloglog")}
+_SCALES = {
+    "real": ("identity", "log"),
+    "positive": ("identity", "log"),
+    "unit": ("identity", "logit", "probit", "cloglog"),
+}
 
 
 @dataclass(frozen=True)
@@ -81,12 +85,11 @@ def factor_between(given: Array, other: Array) -> float | None:
 
 @dataclass(frozen=True)
 class Match:
-    """The loss is `factor` times that of `family` at `values`, with the first parameter written as `prediction`."""
+    """The loss is that of `family` at `values`, with the first parameter written as `prediction`."""
 
     family: Declared
     prediction: sympy.Expr
     values: dict[str, float]
-    factor: float
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,22 @@ def recognised(loss: sympy.Expr, supports: list[str]) -> Match | None:
     return None
 
 
+def recognised_by_name(loss: sympy.Expr, supports: list[str]) -> Match | None:
+    """The same for a loss that mentions further parameters, under the names that the family gives them."""
+    names = {symbol.name: symbol for symbol in loss.free_symbols - {Y, MU}}
+    families = (family for support in supports for family in _families(support))
+    for family in sorted(families, key=lambda family: len(family.parameters)):
+        first, *others = family.parameters
+        if set(names) <= {p.name for p in others}:
+            own = derive(family).computable.xreplace({family.responses[0]: Y, first.symbol: MU})
+            probes, rng = Probes.over(family.domain, domain_named(first.domain), loss), np.random.default_rng(0)
+            settings = ({p: scattered(domain_named(p.domain), rng, 1, reach=0.7)[0] for p in others} for _ in range(3))
+            symbols = ({s: v for p, v in each.items() for s in (p.symbol, names.get(p.name))} for each in settings)
+            if all(factor_between(probes.losses(loss, values), probes.losses(own, values)) for values in symbols):
+                return Match(family, MU, {})
+    return None
+
+
 def _readings(parameter: Parameter, link: Link) -> Iterator[tuple[sympy.Expr, str, str]]:
     """What the family's first parameter may be in terms of MU, the domain of MU, and the link to fit with."""
     if link.name == "identity":
@@ -147,7 +166,7 @@ def _match(loss: sympy.Expr, candidate: _Candidate, prediction: sympy.Expr, doma
             first, *others = family.parameters
             held = (dataclasses.replace(p, held=values.get(p, p.held)) for p in others)
             found = dataclasses.replace(family, parameters=(dataclasses.replace(first, link=link), *held))
-            return Match(family if found == family else found, prediction, {p.name: v for p, v in values.items()}, factor)
+            return Match(family if found == family else found, prediction, {p.name: v for p, v in values.items()})
     return None
 
 
@@ -157,7 +176,9 @@ def _probed(loss: sympy.Expr, support: str, prediction: str) -> tuple[Probes, Ar
     return probes, probes.losses(loss)
 
 
-def _shapes(given: Array, own: sympy.Expr, shapes: tuple[Parameter, ...], probes: Probes) -> Iterator[dict[Parameter, float]]:
+def _shapes(
+    given: Array, own: sympy.Expr, shapes: tuple[Parameter, ...], probes: Probes
+) -> Iterator[dict[Parameter, float]]:
     """Values of the shape parameters at which the two losses are proportional near size 1, round numbers first."""
     if not shapes:
         yield {}
@@ -186,5 +207,8 @@ def _shapes(given: Array, own: sympy.Expr, shapes: tuple[Parameter, ...], probes
     if np.abs(best.fun).max() < 1e-7 and all(domain_named(p.domain).contains(v) for p, v in exact.items()):
         for digits in (7, 12):
             rounded = {p: float(f"{value:.{digits}g}") for p, value in exact.items()}
-            if digits == 12 or np.abs(misfit(np.array([LINKS[p.link].to_predictor(v) for p, v in rounded.items()]))).max() < 1e-13:
+            if (
+                digits == 12
+                or np.abs(misfit(np.array([LINKS[p.link].to_predictor(v) for p, v in rounded.items()]))).max() < 1e-13
+            ):
                 yield rounded

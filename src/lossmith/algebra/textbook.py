@@ -119,8 +119,8 @@ def _separated(e: sympy.Expr, varying: frozenset[sympy.Symbol]) -> tuple[sympy.E
     for term in terms:
         if not term.free_symbols & varying:
             # SymPy has opened 0.8*(y - mu) by itself.
-            number, symbol = term.as_coeff_Mul()
-            in_residual = symbol.is_Symbol and any(-number * other in terms for other in varying)
+            linear = (factor for factor in Mul.make_args(term) if factor.is_Symbol)
+            in_residual = any(-term / symbol * other in terms for symbol in linear for other in varying)
             (rest if in_residual else constant).append(term)
         elif term.is_Piecewise and len(term.args) == 2 and term.args[1][0] is sympy.oo:
             # Outside the support the loss is infinite, whatever is dropped inside it.

@@ -8,8 +8,11 @@ import mpmath
 import numba
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from lossmith.hypotheses import compiled_products, products
 from lossmith.kernels import vector_maths
 
 EDGES = np.array([np.nan, np.inf, -np.inf, 0, -0.0, -1, -2, 1e308, -1e308, 709.8, -745.2, -800])
@@ -80,3 +83,19 @@ print([name for name in ("numba", "matplotlib", "scipy.stats") if name in sys.mo
 """
     assert finish(start(code, tmp_path)) == "[]"
     assert not list(tmp_path.iterdir())
+
+
+@given(st.integers(1, 150), st.integers(1, 60), st.integers(1, 60), st.booleans(), st.booleans())
+def test_compiled_products_equal_numpys(rows, height, width, symmetric, fortran):
+    random = np.random.default_rng(rows)
+    left = np.asarray(random.normal(size=(rows + 5, height)), order="F" if fortran else "C")
+    right = left if symmetric else random.normal(size=(rows + 5, width))
+    part, weights, coefficients = slice(3, 3 + rows), random.normal(size=rows), random.normal(size=height)
+    results = []
+    for backend in (products, compiled_products):
+        outs = np.ones(rows), np.ones(height), np.ones((height, right.shape[1]))
+        backend.add_product(left, part, coefficients, outs[0])
+        backend.add_transposed(left, part, weights, outs[1])
+        backend.add_cross(left, right, part, weights, outs[2])
+        results.append(np.concatenate([out.ravel() for out in outs]))
+    assert_allclose(*results, atol=1e-12)

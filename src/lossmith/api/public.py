@@ -10,6 +10,7 @@ from lossmith.assess.splits import split
 from lossmith.errors import ConvergenceError, InputError, LossmithError, LossmithWarning, SeparationError
 from lossmith.families.derivation import Derivation, derive
 from lossmith.families.family import Family
+from lossmith.families.from_loss import explain_loss, family_from_loss
 from lossmith.model.bootstrap import Bootstrap
 from lossmith.model.distribution import Distribution
 from lossmith.model.ratio_tests import RatioTest
@@ -32,6 +33,8 @@ __all__ = [
     "SeparationError",
     "compare",
     "derive",
+    "explain_loss",
+    "family_from_loss",
     "fit",
     "fit_arrays",
     "likelihood_ratio_test",

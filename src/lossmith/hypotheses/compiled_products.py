@@ -10,9 +10,11 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.hypotheses import products
+from lossmith.hypotheses.register_tiles import HEIGHT, LANES, middle_tile, narrow_tile, wide_tile
 
-# Tiles this small stay in the first-level cache, and OpenBLAS multiplies them without packing.
-_TILE_CELLS = 8_192
+# This many weighted rows stay in the first-level cache while every tile reads them.
+_TILE_ROWS = 48
+_BLAS_FROM_COLUMNS = 400
 _unsigned = np.uint64  # spares Numba's test for a negative index, which would stop vectorisation
 
 
@@ -52,16 +54,19 @@ def add_cross(left: Any, right: Any, rows: slice, weights: Array, out: Array) ->
             transposed = np.zeros(out.shape[::-1])
             _mixed_cross(*_csr(right), left, rows.start, weights, transposed)
             out += transposed.T
-        case _ if max(out.shape) >= products.SYMMETRIC_FROM_COLUMNS or not _same_layout(left, right):
+        case _ if max(out.shape) > _BLAS_FROM_COLUMNS:
             products.add_cross(left, right, rows, weights, out)
-        case _ if left.flags.c_contiguous:
-            _cross_by_rows(left, right, rows.start, weights, out)
         case _:
-            _cross_by_columns(left.T, right.T, rows.start, weights, out)
+            height, width = (-(-size // LANES) * LANES for size in out.shape)
+            weighted, sums = _aligned_zeros(_TILE_ROWS, width), _aligned_zeros(height, width)
+            _dense_cross(left, right, rows.start, weights, left is right, weighted, sums, out)
 
 
-def _same_layout(left: Array, right: Array) -> bool:
-    return left.flags.c_contiguous == right.flags.c_contiguous
+def _aligned_zeros(height: int, width: int) -> Array:
+    """A vector that straddles two cache lines costs two loads."""
+    cells = np.zeros(height * width + 8)
+    start = -cells.ctypes.data % 64 // 8
+    return cells[start : start + height * width].reshape(height, width)
 
 
 def _csr(block: Any) -> tuple[Array, Array, Array]:
@@ -94,35 +99,26 @@ def _sum_of_lines(matrix: Array, first_line: int, first_cell: int, vector: Array
 
 
 @_compiled
-def _cross_by_rows(left: Array, right: Array, first: int, weights: Array, out: Array) -> None:
-    tile = _TILE_CELLS // max(out.shape)
-    weighted, part = np.empty((tile, left.shape[1])), np.empty(out.shape)
-    for start in range(0, len(weights), tile):
-        count = min(tile, len(weights) - start)
+def _dense_cross(
+    left: Array, right: Array, first: int, weights: Array, symmetric: bool, weighted: Array, sums: Array, out: Array
+) -> None:
+    for start in range(0, len(weights), _TILE_ROWS):
+        count, row = min(_TILE_ROWS, len(weights) - start), first + start
         for i in range(count):
-            line, weight = left[first + start + i], weights[start + i]
-            for j in range(len(line)):
-                weighted[i, j] = weight * line[j]
-        np.dot(weighted[:count].T, np.asarray(right[first + start : first + start + count], np.float64), part)
-        out += part
-
-
-@_compiled
-def _cross_by_columns(left: Array, right: Array, first: int, weights: Array, out: Array) -> None:
-    tile = 4 * _TILE_CELLS // max(out.shape) // 8 * 8
-    weighted, plain, part = np.empty((len(left), tile)), np.empty((len(right), tile)), np.empty(out.shape)
-    for start in range(0, len(weights), tile):
-        count = min(tile, len(weights) - start)
-        if count < tile:
-            weighted, plain = np.empty((len(left), count)), np.empty((len(right), count))
-        for j in range(len(left)):
-            for i in range(count):
-                weighted[j, i] = weights[_unsigned(start + i)] * left[j, _unsigned(first + start + i)]
-        for j in range(len(right)):
-            for i in range(count):
-                plain[j, i] = right[j, _unsigned(first + start + i)]
-        np.dot(weighted, plain.T, part)
-        out += part
+            weight = weights[start + i]
+            for j in range(right.shape[1]):
+                weighted[i, j] = weight * right[_unsigned(row + i), j]
+        for line in range(0, sums.shape[0], HEIGHT):
+            for cell in range(line if symmetric else 0, sums.shape[1], 3 * LANES):
+                if sums.shape[1] - cell >= 3 * LANES:
+                    wide_tile(left, weighted, sums, row, count, line, cell)
+                elif sums.shape[1] - cell == 2 * LANES:
+                    middle_tile(left, weighted, sums, row, count, line, cell)
+                else:
+                    narrow_tile(left, weighted, sums, row, count, line, cell)
+    for a in range(out.shape[0]):
+        for b in range(out.shape[1]):
+            out[a, b] += sums[b, a] if symmetric and b < a else sums[a, b]
 
 
 @_compiled

@@ -15,7 +15,7 @@ from lossmith.errors import unknown
 
 @dataclass(frozen=True)
 class Domain:
-    """An interval, open unless `closed`, or the whole numbers in it. `link` is its default link."""
+    """An interval, open unless `closed` at its lower end, or the whole numbers in it. `link` is its default link."""
 
     name: str
     words: str
@@ -24,6 +24,7 @@ class Domain:
     link: str
     closed: bool = False
     discrete: bool = False
+    periodic: bool = False
 
     @property
     def allows_infinity(self) -> bool:
@@ -33,9 +34,13 @@ class Domain:
         x = np.asarray(values)
         if self.allows_infinity:
             return ~np.isnan(x)
+        if self.periodic:  # either way of counting a turn, with room for a rounded 2 pi
+            return np.abs(x) <= 6.3
         if not self.closed:
             return (x > self.lower) & (x < self.upper)
-        inside = (x >= self.lower) & ((x <= self.upper) if self.upper < math.inf else (x < math.inf))
+        inside = (x >= self.lower) & (
+            (x <= self.upper) if self.discrete and self.upper < math.inf else (x < self.upper)
+        )
         return inside & (x == np.floor(x)) if self.discrete else inside
 
     def condition(self, x: sympy.Expr) -> sympy.Basic:
@@ -67,6 +72,9 @@ DOMAINS = {
         Domain("positive", "above 0", 0, math.inf, "log"),
         Domain("nonnegative", "0 or above", 0, math.inf, "log", closed=True),
         Domain("unit", "strictly between 0 and 1", 0, 1, "logit"),
+        Domain("unit_or_zero", "from 0 up to but not including 1", 0, 1, "logit", closed=True),
+        Domain("one_to_two", "strictly between 1 and 2", 1, 2, "shifted_logit"),
+        Domain("angle", "an angle in radians, from -2 pi to 2 pi", -math.pi, math.pi, "identity", periodic=True),
         Domain("count", "a whole number from 0", 0, math.inf, "log", closed=True, discrete=True),
         Domain("binary", "0 or 1", 0, 1, "logit", closed=True, discrete=True),
         Domain("classes", "a class label", 0, math.inf, "identity", closed=True, discrete=True),

@@ -8,7 +8,7 @@ costs time in proportion to the graph, however deeply families are composed.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -90,6 +90,7 @@ class Primitive:
     native: dict[str, str]
     exact: Callable[..., Any] | None
     inline: bool = False
+    loop: tuple[Any, tuple[int, ...]] | None = None  # a `Loop`, and which derivative of it this is
 
     def __call__(self, *args: Operand) -> Node:
         if self.inline and self.expansion:
@@ -166,6 +167,10 @@ def where(condition: Node, then: Operand, otherwise: Operand) -> Node:
     return a if a is b else node("where", condition, a, b)
 
 
+# The same value, taken for a constant when differentiating: for choices that an exact result does not depend on.
+frozen = Primitive("_frozen", 1, lambda x: [0.0], lambda x: x, {}, None)
+
+
 def total(terms: Sequence[Node]) -> Node:
     """A sum, as a balanced tree so that long ones do not nest deeply."""
     if len(terms) <= 4:
@@ -197,7 +202,13 @@ def in_order(outputs: Iterable[Node], done: Callable[[Node], bool] = lambda _: F
 
 def derivative(output: Node, by: Node) -> Node:
     """The derivative of `output` with respect to the input `by`."""
-    for current in in_order([output], done=lambda candidate: by in candidate.slopes):
+
+    def is_known(candidate: Node) -> bool:
+        if candidate.label is frozen:
+            candidate.slopes[by] = ZERO
+        return by in candidate.slopes
+
+    for current in in_order([output], done=is_known):
         current.slopes[by] = ONE if current is by else _chain(current, [a.slopes[by] for a in current.args])
     return output.slopes[by]
 
@@ -227,6 +238,13 @@ def _chain(f: Node, inner: list[Node]) -> Node:
     return ZERO  # comparisons
 
 
+def substituted(output: Node, replacements: Mapping[Node, Node]) -> Node:
+    new = dict(replacements)
+    for current in in_order([output], done=new.__contains__):
+        new[current] = node(current.op, *(new[arg] for arg in current.args), label=current.label)
+    return new[output]
+
+
 def expanded(outputs: Sequence[Node], backend: str) -> list[Node]:
     """The same outputs, calling only primitives that `backend` has natively."""
     new: dict[Node, Node] = {}
@@ -240,4 +258,9 @@ def expanded(outputs: Sequence[Node], backend: str) -> list[Node]:
                 new[current] = node(current.op, *args, label=current.label)
         return [new[root] for root in roots]
 
-    return rewrite(outputs)
+    outputs = rewrite(outputs)
+    if backend in ("numpy", "numba") and any(each.op == "call" and each.label.loop for each in new):
+        from lossmith.algebra.loops import with_loops_run
+
+        return with_loops_run(outputs, backend)
+    return outputs

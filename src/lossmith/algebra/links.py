@@ -38,12 +38,18 @@ class Link:
 
 _log1p = FUNCTIONS["log1p"]
 
+
+def _shifted_sigmoid(x: sympy.Expr) -> sympy.Expr:
+    return 1 + FUNCTIONS["sigmoid"](x)
+
+
 LINKS = {
     link.name: link
     for link in (
         Link("identity", lambda x: x, lambda x: x, "real", False),
         Link("log", sympy.log, sympy.exp, "positive", True),
         Link("logit", lambda p: sympy.log(p) - _log1p(-p), FUNCTIONS["sigmoid"], "unit", True),
+        Link("shifted_logit", lambda p: sympy.log((p - 1) / (2 - p)), _shifted_sigmoid, "one_to_two", True),
         Link("probit", FUNCTIONS["normal_quantile"], FUNCTIONS["normal_cdf"], "unit", True),
         Link("cloglog", lambda p: sympy.log(-_log1p(-p)), FUNCTIONS["cexpexp"], "unit", True),
         Link("inverse", lambda x: 1 / x, lambda x: 1 / x, "real", False),

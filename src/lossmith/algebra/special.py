@@ -146,6 +146,18 @@ erfc = primitive(
 )
 erf = primitive("erf", lambda x: [2 / math.sqrt(math.pi) * exp(-(x * x))], numpy="scipy.special.erf", numba="math.erf")
 
+_I0_SERIES = [1 / math.factorial(k) ** 2 for k in range(40)]
+_I0_ASYMPTOTIC = [math.prod(range(1, 2 * k, 2)) ** 2 / (math.factorial(k) * 8**k) for k in range(28)]
+
+
+def _log_i0e(x: Node) -> Node:
+    large = log(polynomial(1 / x, _I0_ASYMPTOTIC)) - 0.5 * log(x) - HALF_LOG_TWO_PI
+    return where(x < 20, log(polynomial(x * x / 4, _I0_SERIES)) - x, large)
+
+
+# log(I0(x)) - x, for x >= 0.
+shorthand("log_bessel_i0e", _log_i0e, exact=lambda x: mpmath.log(mpmath.besseli(0, x)) - x)
+
 # log(a (a + 1) ... (a + n - 1)), without the huge parts of two log-gammas that cancel where a is large.
 log_rising = shorthand(
     "log_rising",

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import sympy
 
 from lossmith.algebra.domains import Domain, domain_named
 from lossmith.algebra.parser import parse
+from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.records import record
 
@@ -21,9 +23,9 @@ class Parameter:
     """One parameter of a family, which gets one predictor.
 
     `option` is the option of `fit` that gives its formula; several parameters may share one, and one with
-    no option is the same in every row. `start` is an expression in the response's `mean`, `sd`, `median`
-    and `mad` (mean absolute deviation), and in `average(...)` of anything in a row. A parameter with a `held`
-    value is estimated only on request.
+    no option is the same in every row. `start` is an expression in the response's `mean`, `sd`, `median`,
+    `mad` (mean absolute deviation), `iqr` and share of `zeros`, and in `average(...)` of anything in a row; without
+    one, a start is searched for. A parameter with a `held` value is estimated only on request.
     """
 
     name: str
@@ -50,6 +52,15 @@ class Known:
         return domain_named(self.domain).symbol(self.name)
 
 
+class Requirement(NamedTuple):
+    """That the response is `relation` the value of `option`. `holds` marks the rows where it is."""
+
+    holds: Array
+    relation: str
+    option: str | None
+    remedy: str
+
+
 class Family:
     """A log-density over a support, in named parameters. Subclasses are records, so they save and hash."""
 
@@ -58,6 +69,8 @@ class Family:
     parameters: tuple[Parameter, ...]
     known: tuple[Known, ...] = ()
     about: str = ""
+    # Where a family that is otherwise continuous has a mass. Its log-density there is the log of that mass.
+    atoms: tuple[float, ...] = ()
 
     @cached_property
     def log_density(self) -> sympy.Expr:
@@ -67,9 +80,8 @@ class Family:
     def form(self, name: str) -> sympy.Expr | None:
         """The closed form of this name, or None if none is stated.
 
-        The names are `mean`, `variance`, `cdf`, `log_cdf`, `log_sf` (the log of P(Y > y)) and `quantile`;
-        `lowest` and `highest`, where the ends of the support differ by row; and `log_zero`, the log-probability
-        of an exact zero in a family that is otherwise continuous. A tail holds only inside the support.
+        The names are `mean`, `variance`, `cdf`, `log_cdf`, `log_sf` (the log of P(Y > y)), `quantile`, `crps`; and
+        `lowest` and `highest`, where the ends of the support differ by row. A tail holds only inside the support.
         """
         return None
 
@@ -81,6 +93,25 @@ class Family:
                 "Write I(a + b) for a sum, or use family='multivariate_gaussian'."
             )
         return self
+
+    def bounds(self, data: Sequence[Array]) -> tuple[Array, Array]:
+        """What rows that follow `data_symbols` say: lower < Y <= upper or, where those are equal, Y itself."""
+        return data[0], data[0]
+
+    def ends(self, data: Sequence[Array]) -> tuple[Array | float, Array | float]:
+        """Bounds of the same kind on all that these rows could have been, whatever the parameters."""
+        highest = self.domain.upper if self._known_highest is None else data[self._known_highest]
+        return self.domain.lower - self.domain.discrete, highest
+
+    def requirements(self, data: Sequence[Array]) -> Iterator[Requirement]:
+        """What the response must satisfy besides lying in the support."""
+        if (k := self._known_highest) is not None:
+            yield Requirement(data[0] <= data[k], "at most", self.data_symbols[k].name, "Correct one of the two.")
+
+    @property
+    def _known_highest(self) -> int | None:
+        highest = self.form("highest") if self.known else None
+        return self.data_symbols.index(highest) if highest in self.data_symbols else None
 
     @property
     def predictive(self) -> Family:
@@ -129,6 +160,7 @@ class Declared(Family):
     forms: tuple[tuple[str, str], ...] = ()
     known: tuple[Known, ...] = ()
     about: str = ""
+    atoms: tuple[float, ...] = ()
 
     @cached_property
     def _names(self) -> dict[str, sympy.Expr]:
@@ -172,8 +204,9 @@ def declare(
     let: Mapping[str, str] | None = None,
     known: tuple[Known, ...] = (),
     about: str = "",
+    atoms: tuple[float, ...] = (),
     **forms: str,
 ) -> Declared:
     """A family from its log-density. Further keywords are closed forms, such as `mean` and `cdf`."""
     pieces = tuple((let or {}).items())
-    return Declared(name, support, parameters, density, pieces, tuple(forms.items()), known, about)
+    return Declared(name, support, parameters, density, pieces, tuple(forms.items()), known, about, atoms)

@@ -10,6 +10,9 @@ import re
 from lossmith.errors import InputError, unknown
 from lossmith.families import catalogue
 from lossmith.families.family import Family
+from lossmith.families.zeros import WithZeros
+
+_PREFIXES = {"zero_inflated_": False, "zero_adjusted_": True, "hurdle_": True}
 
 
 @functools.cache
@@ -36,6 +39,28 @@ def family_named(name: str | Family) -> Family:
         raise InputError(f"A family is a name such as 'gamma' or a Family, not {type(name).__name__}.")
     families, aliases = _contents()
     key = re.sub(r"[\s-]+", "_", name.strip().lower())
-    if aliases.get(key, key) not in families:
-        raise unknown("family", name, families)
-    return families[aliases.get(key, key)]
+    key = key.replace("generalised", "generalized")
+    if aliases.get(key, key) in families:
+        return families[aliases.get(key, key)]
+    for prefix, is_hurdle in _PREFIXES.items():
+        if key.startswith(prefix) and not key.removeprefix(prefix).startswith(tuple(_PREFIXES)):
+            return WithZeros(family_named(key.removeprefix(prefix)), is_hurdle)
+    raise unknown("family", name, families)
+
+
+def zero_inflated(family: str | Family) -> Family:
+    """The family with extra zeros, whose probability is a further parameter: the first free of sigma, nu, tau, xi.
+
+    >>> zero_inflated("negative_binomial")
+    <family zero_inflated_negative_binomial(mu, sigma, nu)>
+    """
+    return WithZeros(family_named(family), False)
+
+
+def hurdle(family: str | Family) -> Family:
+    """Zero with a probability of its own, named as under `zero_inflated`, and otherwise the family above zero.
+
+    >>> hurdle("gamma")
+    <family hurdle_gamma(mu, sigma, nu)>
+    """
+    return WithZeros(family_named(family), True)

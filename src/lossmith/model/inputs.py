@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from lossmith.algebra.domains import Domain, domain_named
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed
+from lossmith.families.catalogue.classes import Ordinal
 from lossmith.families.family import Family
-from lossmith.hypotheses.features import Factor, Feature, Scalar
+from lossmith.hypotheses.features import Factor, Feature, Scalar, labels_of
 from lossmith.hypotheses.formula import Source
 from lossmith.hypotheses.learning import factor, learn, learn_scalar
 from lossmith.records import record
@@ -20,7 +22,10 @@ _REMEDIES = {
     "binary": "Recode it as 0 and 1, or write C(...) around a response with two other values.",
     "count": "For amounts that are not counts, use a family such as gamma or gaussian.",
     "positive": "Use a family that allows such values, such as tweedie for exact zeros, or gaussian.",
+    "unit": "For exact zeros use zero_inflated_beta; for a number of successes, binomial with trials.",
+    "angle": "Multiply degrees by pi/180.",
 }
+_OPTION_REMEDIES = {"event": "Code an observed event as 1 and a censored row as 0, as in event='status == 2'."}
 
 
 @record("inputs")
@@ -43,16 +48,23 @@ class Inputs:
 
     def response_values(self, table: Table, family: Family) -> tuple[Array, ...]:
         """One array per response: numbers within the support, or the indices of classes."""
-        values = []
-        for label, feature in zip(self.labels, self.responses, strict=True):
-            if isinstance(feature, Factor):
-                values.append(feature.codes(table).astype(float))
-                continue
-            assert isinstance(feature, Scalar)
-            values.append(feature.values(table))
+        values = tuple(
+            feature.values(table) if isinstance(feature, Scalar) else feature.codes(table).astype(float)  # type: ignore[attr-defined]
+            for feature in self.responses
+        )
+        if self.classes is not None:
+            return values
+        data = (*values, *self.known_values(table, family))
+        low, high = family.bounds(data)
+        subjects = [f"Under the {family.name} family, {label!r}" for label in self.labels]
+        for subject, y in zip(subjects, values, strict=True):
+            inside = family.domain.contains(y) if low is high else family.domain.contains(y) | (low != high)
             remedy = _REMEDIES.get(family.support, "Correct it, or choose another family.")
-            _require(values[-1], family.domain, f"Under the {family.name} family, {label!r}", table, remedy)
-        return tuple(values)
+            _require(inside, y, f"{subject} must be {family.domain.words}", table, remedy)
+        for holds, relation, option, remedy in family.requirements(data):
+            limit = f" {option}{self._place(option)}" if option else ""
+            _require(holds, values[0], f"{subjects[0]} must be {relation}{limit}", table, remedy)
+        return values
 
     def known_values(self, table: Table, family: Family) -> tuple[Array, ...]:
         return tuple(self._values(known.name, domain_named(known.domain), table) for known in family.known)
@@ -66,19 +78,20 @@ class Inputs:
     def _values(self, option: str, domain: Domain, table: Table) -> Array:
         source = self.sources[option]
         values = source.values(table) if isinstance(source, Scalar) else np.full(table.rows, source)
-        place = f" (column {listed(source.columns)})" if isinstance(source, Scalar) else ""
-        _require(values, domain, f"The {option}{place}", table, "Correct that value.")
+        rule = f"The {option}{self._place(option)} must be {domain.words}"
+        _require(domain.contains(values), values, rule, table, _OPTION_REMEDIES.get(option, "Correct that value."))
         return values
 
+    def _place(self, option: str) -> str:
+        source = self.sources[option]
+        return f" (column {listed(source.columns)})" if isinstance(source, Scalar) else f" ({source:.15g})"
 
-def _require(values: Array, domain: Domain, what: str, table: Table, remedy: str) -> None:
-    inside = domain.contains(values)
-    if not inside.all():
-        row, count = int(np.argmin(inside)), len(inside) - int(inside.sum())
+
+def _require(holds: Array, values: Array, rule: str, table: Table, remedy: str) -> None:
+    if not holds.all():
+        row, count = int(np.argmin(holds)), len(holds) - int(holds.sum())
         others = f", the first of {count:,} such rows" if count > 1 else ""
-        raise InputError(
-            f"{what} must be {domain.words}, but is {values[row]:.15g} in {table.describe_row(row)}{others}. {remedy}"
-        )
+        raise InputError(f"{rule}, but is {values[row]:.15g} in {table.describe_row(row)}{others}. {remedy}")
 
 
 def source_of(text: str, table: Table) -> Source:
@@ -105,9 +118,24 @@ def learn_responses(sources: tuple[Source, ...], table: Table, family: Family) -
         if family.support == "binary":
             return (learn_scalar(sources[0], table),), family
         feature = factor(table, sources[0].tree)
+    elif isinstance(family, Ordinal):
+        _refuse_unordered(sources[0], feature, table)
     if len(feature.levels) < 2 or (family.support == "binary" and len(feature.levels) > 2):
         raise InputError(
             f"The response {sources[0].text!r} has the classes {listed(feature.levels)}. The bernoulli family "
             "needs exactly two, and the categorical family two or more."
         )
     return (feature,), family.adapted(tuple(map(str, feature.levels)))
+
+
+def _refuse_unordered(source: Source, feature: Factor, table: Table) -> None:
+    """Words sort by the alphabet, which is no order to fit a model to."""
+    if len(feature.levels) < 3 or not any(isinstance(level, str) for level in feature.levels):
+        return
+    call = source.tree
+    is_listed = isinstance(call, ast.Call) and (len(call.args) > 1 or "levels" in (k.arg for k in call.keywords))
+    if not (is_listed or labels_of(table, feature.source).declared):
+        raise InputError(
+            f"The ordinal family needs the order of the classes of {source.text!r}. List them from lowest to "
+            f"highest, as in C({feature.columns[0]}, levels={list(feature.levels[:12])}), or code them as numbers."
+        )

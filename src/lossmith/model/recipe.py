@@ -13,6 +13,7 @@ from lossmith.algebra.links import link_named
 from lossmith.errors import InputError, unknown
 from lossmith.families.family import Family, Parameter
 from lossmith.families.likelihood import Likelihood
+from lossmith.families.modifiers import CENSORING, TRUNCATION, observed
 from lossmith.families.registry import family_named
 from lossmith.records import record
 
@@ -55,16 +56,13 @@ def given_name(option: str) -> str:
 
 def make_recipe(formula: str, family: str | Family, options: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
     """The recipe for the arguments of `fit`, and the columns to add to the table for options given as arrays."""
-    family = family_named(family)
     options = {name: value for name, value in options.items() if value is not None}
+    family = observed(family_named(family), options)
     row_options = [*ROW_OPTIONS, *(known.name for known in family.known)]
+    accepted = [*family.options, *row_options, "link", *METHOD_OPTIONS, *CENSORING, *TRUNCATION]
     for name in options:
-        if name not in (*family.options, *row_options, "link", *METHOD_OPTIONS):
-            raise unknown(
-                f"option of the {family.name} family called",
-                name,
-                [*family.options, *row_options, "link", *METHOD_OPTIONS],
-            )
+        if name not in accepted:
+            raise unknown(f"option of the {family.name} family called", name, accepted)
     for known in family.known:
         if known.name not in options:
             raise InputError(f"The {family.name} family needs the option {known.name}: a column or a number.")

@@ -6,18 +6,13 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-import sympy
 
-from lossmith.algebra.domains import domain_named
-from lossmith.algebra.emit import evaluate
-from lossmith.algebra.parser import called_name, syntax_tree, translate
 from lossmith.arrays import Array
-from lossmith.families.likelihood import Likelihood
+from lossmith.model.constants import Rows, constant_predictors, stand_in
 from lossmith.model.least_squares import regress
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
 
-_SUMMARIES = {name: sympy.Symbol(name, real=True) for name in ("mean", "sd", "median", "mad")}
 _SUMMARY_ROWS = 20_000
 
 
@@ -25,85 +20,58 @@ def start_values(objective: LikelihoodObjective) -> Array:
     """Coefficients from which to minimise. The objective may be on a sample."""
     few = objective.sample(_SUMMARY_ROWS).batches.batches
     likelihood = objective.loss.likelihood
-    y = np.concatenate([batch.data[0] for batch in few])
+    data = [np.concatenate(parts) for parts in zip(*(batch.data for batch in few), strict=True)]
     weights = np.concatenate([np.ones(b.rows) if b.weights is None else b.weights for b in few])
-    constants = _constant_predictors(likelihood, y, weights)
-    regression = _regression_start(objective, few, y, weights, constants)
-    if regression is not None and likelihood.family.is_location and likelihood.link_names[0] == "identity":
-        return regression
-    candidates = [_projected(objective, constants), *([] if regression is None else [regression])]
-    if len(candidates) == 1:
-        return candidates[0]
+    rows = Rows.standing_for(likelihood.family, data, weights)
+    if likelihood.family.is_location and likelihood.link_names[0] == "identity" and 0 in objective.loss.hypothesis.used:
+        return _regression_start(objective, few, rows, 0.0)
+    constants = constant_predictors(likelihood, objective.loss.held, rows)[0]
+    level = _projected(objective, constants)
+    if not _suits_regression(objective, rows):
+        return level
+    candidates = [level, _regression_start(objective, few, rows, constants[0])]
     return min(candidates, key=lambda point: np.nan_to_num(objective.evaluate(point, 0).value, nan=np.inf))
 
 
-def _regression_start(
-    objective: LikelihoodObjective, few: Sequence[Batch], y: Array, weights: Array, constants: list[float]
-) -> Array | None:
+def _suits_regression(objective: LikelihoodObjective, rows: Rows) -> bool:
+    """Whether the first parameter is a typical value of the response, which its link can transform."""
+    family, link = rows.family, objective.loss.likelihood.links[0]
+    if 0 not in objective.loss.hypothesis.used or family.domain.discrete or len(family.responses) > 1:
+        return False
+    is_typical = family.is_location or family.parameters[0].start in ("mean", "median")
+    return is_typical and bool(np.isfinite(link.to_predictor(rows.data[0])).all())
+
+
+def _regression_start(objective: LikelihoodObjective, few: Sequence[Batch], rows: Rows, typical: float) -> Array:
     """Regress the linked response for the first predictor; start the others from what that leaves."""
     likelihood, hypothesis = objective.loss.likelihood, objective.loss.hypothesis
-    family, link = likelihood.family, likelihood.links[0]
-    if 0 not in hypothesis.used or family.domain.discrete or len(family.responses) > 1:
-        return None
-    if family.parameters[0].start not in ("mean", "median") or not np.isfinite(link.to_predictor(y)).all():
-        return None
-    slot = hypothesis.used[0]
+    link, slot = likelihood.links[0], hypothesis.used[0]
+    is_additive = link.name == "identity" and rows.family.support == "real"
 
     def linked(batch: Batch) -> Array:
-        values = np.nan_to_num(
-            link.to_predictor(batch.data[0]), nan=constants[0], neginf=constants[0], posinf=constants[0]
-        )
+        values = link.to_predictor(stand_in(likelihood.family, batch.data))
+        values = np.where(np.isfinite(values), values, typical)
         return values if batch.offset is None else values - batch.offset
 
     coefficients = regress(objective, slot, linked).point
     residuals = np.concatenate([linked(batch) - batch.designs[slot] @ coefficients for batch in few])
-    levelled = (
-        residuals
-        if link.name == "identity" and family.support == "real"
-        else link.to_parameter(constants[0] + residuals)
-    )
-    point = _projected(objective, _constant_predictors(likelihood, levelled, weights), skip=0)
-    point[hypothesis.spans[0]] = coefficients
+    levelled = rows.with_response(residuals if is_additive else link.to_parameter(typical + residuals))
+    constants = constant_predictors(likelihood, objective.loss.held, levelled)[0]
+    # Least squares puts the mean of the residuals at zero, and the family may want another point there.
+    shift = constants[0] if is_additive and hypothesis.is_level[slot][:1].any() else 0
+    point = _projected(objective, [shift, *constants[1:]], with_offset=False)
+    point[hypothesis.spans[0]] += coefficients
     return point
 
 
-def _constant_predictors(likelihood: Likelihood, y: Array, weights: Array) -> list[float]:
-    with np.errstate(all="ignore"):
-        mean, median = y @ weights / weights.sum(), np.median(y)
-        spreads = (np.sqrt((y - mean) ** 2 @ weights / weights.sum()), np.abs(y - median) @ weights / weights.sum())
-    summary = dict(zip(_SUMMARIES.values(), (mean, spreads[0], median, spreads[1]), strict=True))
-    predictors = []
-    for parameter, link in zip(likelihood.family.parameters, likelihood.links, strict=True):
-        domain = domain_named(parameter.domain)
-        value = _stated(parameter.start, summary, y, weights) if parameter.start else np.nan
-        predictor = link.to_predictor(value)
-        if not (domain.contains(value) and np.isfinite(predictor)):
-            inside = 0.5 if domain.upper == 1 or link.reaches == "unit" else max(domain.lower, 0) + (spreads[0] or 1)
-            predictor = link.to_predictor(inside)
-        predictors.append(float(predictor))
-    return predictors
-
-
-def _stated(text: str, summary: dict[sympy.Symbol, float], y: Array, weights: Array) -> Array:
-    names = {**_SUMMARIES, "y": sympy.Symbol("y", real=True), "trials": y.max()}
-
-    def resolve(node):
-        if called_name(node) == "average":
-            values = evaluate(translate(node.args[0], names, resolve), {**summary, names["y"]: y})
-            return sympy.Float(values @ weights / weights.sum())
-        return None
-
-    return evaluate(translate(syntax_tree(text), names, resolve), summary)
-
-
-def _projected(objective: LikelihoodObjective, constants: list[float], skip: int | None = None) -> Array:
+def _projected(objective: LikelihoodObjective, constants: list[float], with_offset: bool = True) -> Array:
     """Coefficients that bring each predictor as near to its constant as its design allows."""
     hypothesis, point = objective.loss.hypothesis, np.zeros(objective.size)
     for k, slot in hypothesis.used.items():
         gram, span = hypothesis.grams[slot], hypothesis.spans[k]
-        if k == skip or not len(gram):
+        level = constants[k] - (_typical_offset(objective) if k == 0 and with_offset else 0)
+        if not (level and len(gram)):
             continue
-        level = constants[k] - (_typical_offset(objective) if k == 0 else 0)
         if hypothesis.is_level[slot][0] and abs(gram[0, 0] - 1) < 1e-12:
             point[span.start] = level
         else:

@@ -17,3 +17,15 @@ beta = declare(
     log_sf="log_beta_cdf(b, a, (1 - y)/y)",
     quantile="beta_quantile(a, b, probability)",
 )
+
+von_mises = declare(
+    "von_mises",
+    "-log(2*pi) - log_bessel_i0e(1/sigma**2) - 2*sin((y - mu)/2)**2/sigma**2",
+    "angle",
+    parameter(
+        "mu", "real", "2*atan(average(sin(y))/(sqrt(average(sin(y))**2 + average(cos(y))**2) + average(cos(y))))"
+    ),
+    parameter("sigma", "positive", "sqrt(-log(average(sin(y))**2 + average(cos(y))**2))"),
+    about="Angles in radians around the direction mu, with concentration 1/sigma^2.",
+    mean="mu - 2*pi*ceil(mu/(2*pi) - 1/2)",
+)

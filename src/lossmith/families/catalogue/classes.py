@@ -11,7 +11,7 @@ from lossmith.errors import InputError
 from lossmith.families.family import Family, Parameter, declare, parameter
 from lossmith.records import record
 
-ALIASES = {"binary": "bernoulli", "multinomial": "categorical"}
+ALIASES = {"binary": "bernoulli", "multinomial": "categorical", "proportional_odds": "ordinal"}
 
 MAX_CLASSES = 100
 
@@ -50,12 +50,59 @@ class Categorical(Family):
         return sympy.Add(*chosen) - FUNCTIONS["logsumexp"](0, *scores)
 
     def adapted(self, outcomes: tuple[str, ...]) -> Family:
-        if len(outcomes) > MAX_CLASSES:
-            raise InputError(
-                f"The response has {len(outcomes):,} classes; the limit is {MAX_CLASSES}. "
-                "Merge rare classes or, if it is a measurement, choose a family for numbers."
-            )
-        return Categorical(outcomes)
+        return Categorical(_few(outcomes))
+
+
+@record("ordinal_family")
+class Ordinal(Family):
+    """Proportional odds: the class says between which cuts mu plus logistic noise fell.
+
+    The first cut is at 0, so mu keeps its intercept, and `width[label]` is the distance between a class's cuts.
+    """
+
+    classes: tuple[str, ...] = ("0", "1", "2")
+
+    name = "ordinal"
+    support = "classes"
+    about = "One of several ordered classes, by proportional odds; a larger mu favours later classes."
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:  # type: ignore[override]
+        def cut(k: int) -> str:
+            return f"logit(average(y <= {k}))"
+
+        inner = enumerate(self.classes[1:-1], 1)
+        widths = (
+            Parameter(f"width[{label}]", "positive", "log", None, f"{cut(k)} - {cut(k - 1)}") for k, label in inner
+        )
+        return (Parameter("mu", "real", "identity", "mu", f"-{cut(0)}"), *widths)
+
+    @cached_property
+    def log_density(self) -> sympy.Expr:
+        (y,), (mu, *widths) = self.responses, (p.symbol for p in self.parameters)
+
+        def when(condition: sympy.Basic, value: sympy.Expr) -> sympy.Expr:
+            return sympy.Piecewise((value, condition), (0, True))
+
+        low = sympy.Add(*(when(y > k, width) for k, width in enumerate(widths, 1)))
+        high = sympy.Add(*(when(y >= k, width) for k, width in enumerate(widths, 1)))
+        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)), in which nothing cancels.
+        inner = (when(sympy.Eq(y, k), FUNCTIONS["log1mexp"](-width)) for k, width in enumerate(widths, 1))
+        softplus = FUNCTIONS["softplus"]
+        return sympy.Add(*inner) - when(y > 0, softplus(low - mu)) - when(y <= len(widths), softplus(mu - high))
+
+    def adapted(self, outcomes: tuple[str, ...]) -> Family:
+        return Ordinal(_few(outcomes))
+
+
+def _few(classes: tuple[str, ...]) -> tuple[str, ...]:
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"The response has {len(classes):,} classes; the limit is {MAX_CLASSES}. "
+            "Merge rare classes or, if it is a measurement, choose a family for numbers."
+        )
+    return classes
 
 
 categorical = Categorical()
+ordinal = Ordinal()

@@ -1,8 +1,15 @@
 """Families for counts."""
 
 from lossmith.families.family import Known, declare, parameter
+from lossmith.families.zeros import WithZeros
 
-ALIASES = {"nb": "negative_binomial", "negbin": "negative_binomial", "pig": "poisson_inverse_gaussian"}
+ALIASES = {
+    "zip": "zero_inflated_poisson",
+    "zinb": "zero_inflated_negative_binomial",
+    "nb": "negative_binomial",
+    "negbin": "negative_binomial",
+    "pig": "poisson_inverse_gaussian",
+}
 
 _TRIALS = (Known("trials", "count"),)
 _CHOOSE = "lgamma(trials + 1) - lgamma(y + 1) - lgamma(trials - y + 1)"
@@ -76,3 +83,20 @@ beta_binomial = declare(
     variance="trials*mu*(1 - mu)*(1 + trials*sigma)/(1 + sigma)",
     highest="trials",
 )
+
+poisson_inverse_gaussian = declare(
+    "poisson_inverse_gaussian",
+    "y*log(mu) - y*log(1 + 2*sigma*mu)/2 - 2*mu/(1 + root) - lgamma(y + 1) + bessel_series(max(y - 1, 0), root/sigma)",
+    "count",
+    parameter("mu", "positive", "mean"),
+    parameter("sigma", "positive", _OVERDISPERSION),
+    let={"root": "sqrt(1 + 2*sigma*mu)"},
+    about="Counts with the negative binomial's variance and a longer tail.",
+    mean="mu",
+    variance="mu + sigma*mu**2",
+)
+
+zero_inflated_poisson = WithZeros(poisson, hurdle=False)
+zero_inflated_negative_binomial = WithZeros(negative_binomial, hurdle=False)
+hurdle_poisson = WithZeros(poisson, hurdle=True)
+hurdle_negative_binomial = WithZeros(negative_binomial, hurdle=True)

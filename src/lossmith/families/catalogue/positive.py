@@ -20,6 +20,8 @@ gamma = declare(
     cdf="gamma_cdf(shape, shape*y/mu)",
     log_cdf="log_gamma_cdf(shape, shape*y/mu)",
     log_sf="log_gamma_sf(shape, shape*y/mu)",
+    crps="y*(2*gamma_cdf(shape, shape*y/mu) - 1) - mu*(2*gamma_cdf(shape + 1, shape*y/mu) - 1)"
+    " - mu*exp(log_rising(shape, 1/2))/(shape*sqrt(pi))",
     quantile="mu*gamma_quantile(shape, probability)/shape",
 )
 
@@ -49,6 +51,7 @@ lognormal = declare(
     cdf="normal_cdf(z)",
     log_cdf="log_normal_cdf(z)",
     log_sf="log_normal_cdf(-z)",
+    crps="y*(2*normal_cdf(z) - 1) - 2*exp(mu + sigma**2/2)*(normal_cdf(z - sigma) - normal_cdf(-sigma/sqrt(2)))",
     quantile="exp(mu + sigma*normal_quantile(probability))",
 )
 
@@ -99,4 +102,52 @@ inverse_gaussian = declare(
     variance="sigma**2*mu**3",
     log_cdf="logsumexp(log_normal_cdf(z), mirrored)",
     log_sf="log_normal_cdf(-z) + log1mexp(mirrored - log_normal_cdf(-z))",
+)
+
+tweedie = declare(
+    "tweedie",
+    "where(y == 0, -exp(log_events), tweedie_series(log_scale - log(2 - nu), shape) - log(y) - exp(log_scale)*gap)",
+    "nonnegative",
+    parameter("mu", "positive", "mean*(1 - zeros)"),
+    parameter("sigma", "positive", "(sd**2 + zeros*mean**2)/(mean**(3/2)*sqrt(1 - zeros))"),
+    parameter("nu", "one_to_two", "3/2"),
+    let={
+        "shape": "(2 - nu)/(nu - 1)",
+        "log_events": "(2 - nu)*log(mu) - log(sigma) - log(2 - nu)",
+        "log_scale": "(2 - nu)*log(y) - log(sigma)",
+        "ratio": "log(mu) - log(y)",
+        "gap": "ratio*(exprel((2 - nu)*ratio) - exprel((1 - nu)*ratio))",
+        "x": "y/(sigma*(nu - 1)*mu**(nu - 1))",
+    },
+    about="Amounts with exact zeros, such as claims or rainfall; the variance is sigma mu^nu.",
+    atoms=(0.0,),
+    mean="mu",
+    variance="sigma*mu**nu",
+    cdf="min(exp(-exp(log_events)) + where(y == 0, 0, exp(tweedie_below(log_events, shape, x))), 1)",
+    log_sf="where(y == 0, log1mexp(-exp(log_events)), tweedie_above(log_events, shape, x))",
+)
+
+generalized_gamma = declare(
+    "generalized_gamma",
+    "-log(2*pi)/2 - log(sigma) - log(y) - z**2*exprel2(q*z)/2 - where(q**2 < 0.001, series, stirling(shape))",
+    "positive",
+    parameter("mu", "positive", f"exp({_MEAN_LOG} + {_SD_LOG}/10)"),
+    parameter("sigma", "positive", _SD_LOG),
+    parameter("nu", "real", f"0.2/{_SD_LOG}"),
+    let={
+        "z": "(log(y) - log(mu))/sigma",
+        "q": "sigma*nu",
+        "shape": "1/q**2",
+        "series": "q**2/12 - q**6/360 + q**10/1260",
+        "x": "shape*exp(q*z)",
+        "normal": "normal_quantile(probability)",
+        "tail": "where(nu > 0, gamma_quantile(shape, probability), gamma_upper_quantile(shape, probability))",
+        "first": "where(q**2 < 1e-8, sigma**2*(1 - nu)/2, log_rising(shape, 1/nu) - log(shape)/nu)",
+        "second": "where(q**2 < 1e-8, sigma**2*(2 - nu), log_rising(shape, 2/nu) - 2*log(shape)/nu)",
+    },
+    about="Lifetimes and amounts; nu = 1 is the gamma, nu = 0 the lognormal and nu = 1/sigma the Weibull.",
+    mean="where(sigma*q > -1, mu*exp(first), inf)",
+    variance="where(sigma*q > -1/2, mu**2*exp(2*first)*expm1(second - 2*first), inf)",
+    cdf="where(q**2 < 1e-10, normal_cdf(z + q*(z**2 + 2)/6), where(nu > 0, gamma_cdf(shape, x), gamma_sf(shape, x)))",
+    quantile="mu*where(q**2 < 1e-10, exp(sigma*(normal - q*(min(normal**2, 1500) + 2)/6)), (tail/shape)**(1/nu))",
 )

@@ -8,7 +8,6 @@ ALIASES = {
     "student": "student_t",
     "double_exponential": "laplace",
     "quantile": "asymmetric_laplace",
-    "power_exponential": "generalized_normal",
 }
 
 _STANDARDISED = {"z": "(y - mu)/sigma"}
@@ -26,6 +25,7 @@ gaussian = declare(
     cdf="normal_cdf(z)",
     log_cdf="log_normal_cdf(z)",
     log_sf="log_normal_cdf(-z)",
+    crps="sigma*(z*(2*normal_cdf(z) - 1) + sqrt(2/pi)*exp(-z**2/2) - 1/sqrt(pi))",
     quantile="mu + sigma*normal_quantile(probability)",
 )
 
@@ -42,6 +42,7 @@ laplace = declare(
     cdf="where(z < 0, exp(z)/2, 1 - exp(-z)/2)",
     log_cdf="where(z < 0, z - log(2), log1p(-exp(-z)/2))",
     log_sf="where(z < 0, log1p(-exp(z)/2), -z - log(2))",
+    crps="sigma*(abs(z) + exp(-abs(z)) - 3/4)",
     quantile="mu + sigma*where(probability < 1/2, log(2*probability), -log(2*(1 - probability)))",
 )
 
@@ -91,6 +92,7 @@ logistic = declare(
     cdf="sigmoid(z)",
     log_cdf="-softplus(-z)",
     log_sf="-softplus(z)",
+    crps="sigma*(z + 2*softplus(-z) - 1)",
     quantile="mu + sigma*logit(probability)",
 )
 
@@ -99,7 +101,7 @@ cauchy = declare(
     "-log(pi) - log(sigma) - log(1 + z**2)",
     "real",
     parameter("mu", "real", "median"),
-    parameter("sigma", "positive", "exp(average(log(abs(y - median) + mad/1000)))"),
+    parameter("sigma", "positive", "iqr/2"),
     let=_STANDARDISED,
     about="Symmetric noise so wild that it has no mean; mu is the median.",
     mean="nan",

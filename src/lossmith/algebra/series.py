@@ -1,0 +1,199 @@
+"""Sums and integrals of exp(term), on the log scale: two special series, and the tails of any density."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import mpmath
+
+from lossmith.algebra.graph import (
+    Node,
+    Operand,
+    as_node,
+    constant,
+    derivative,
+    equal,
+    frozen,
+    in_order,
+    node,
+    substituted,
+    where,
+)
+from lossmith.algebra.loops import Loop, State, arguments, state_variables
+from lossmith.algebra.primitives import exp, floor, log, log1mexp, log1p, magnitude, maximum, minimum, shorthand, sqrt
+from lossmith.algebra.special import HALF_LOG_TWO_PI, lgamma, stirling
+from lossmith.algebra.tails import gamma_cdf, log_gamma_sf
+
+Term = Callable[..., Node]
+
+# A term this far below the largest, on the log scale, is lost in the rounding of the sum.
+_NEGLIGIBLE = 37
+_QUADRATURE_STEP = 1 / 10
+
+
+def log_series(
+    term: Term, args: Sequence[Node], centre: Operand, stride: Operand, lowest: Operand, highest: Operand
+) -> Node:
+    """The log of stride times the sum of exp(term(k, *args)), over k = centre + a multiple of stride.
+
+    The sum goes outwards from the centre, each way until the terms are negligible or the range ends.
+    """
+    return _series(term, len(args))(*args, *(frozen(as_node(x)) for x in (centre, stride, lowest, highest)))
+
+
+@functools.lru_cache(maxsize=256)
+def _series(term: Term, count: int) -> Loop:
+    *args, centre, stride, lowest, highest = arguments(count + 4)
+    k, direction, top, total = state_variables("series", 4)
+    value = term(k, *args)
+    counts = value > top - _NEGLIGIBLE
+    new_top = where(value > top, frozen(value), top)
+    following = k + direction * stride
+    goes_on = counts & (following >= lowest) & (following <= highest)
+    turned = where((direction > 0) & (centre - stride >= lowest), -1, 0)
+    states = [
+        State(k, centre, where(goes_on, following, centre - stride), False),
+        State(direction, constant(1), where(goes_on, direction, turned), False),
+        State(top, constant(-1e308), new_top, False),
+        State(total, constant(0), where(counts, total * exp(top - new_top) + exp(value - new_top), total)),
+    ]
+    return Loop(count + 4, states, node("!=", direction, 0), where(total > 0, top + log(stride * total), math.nan))
+
+
+def _bell(term: Term, args: Sequence[Node], peak: Node, variance: Node, lowest: float, highest: Operand) -> Node:
+    """A sum over whole numbers. Sampling a wide bell at under half its deviation loses less than 1e-17."""
+    centre = minimum(maximum(floor(peak + 0.5), lowest), highest)
+    return log_series(term, args, centre, maximum(floor(sqrt(variance) / 2.2), 1), lowest, highest)
+
+
+def _poisson_exponent(j: Node, log_mean: Node) -> Node:
+    """log P(j) of a Poisson law, but for the terms of Stirling's formula that do not grow with j."""
+    mean = exp(log_mean)
+    return j * where(mean > 1, log1p((mean - j) / j), log_mean - log(j)) + (j - mean)
+
+
+def _tweedie_term(j: Node, log_events: Node, shape: Node) -> Node:
+    return (1 + shape) * _poisson_exponent(j, log_events) - stirling(j) - stirling(j * shape)
+
+
+def _tweedie_series(log_events: Node, shape: Node) -> Node:
+    events = exp(log_events)
+    total = _bell(_tweedie_term, (log_events, shape), events, events / (1 + shape), 1, math.inf)
+    return total + 0.5 * log(shape) - 2 * HALF_LOG_TWO_PI
+
+
+def _exact_tweedie_series(log_events: mpmath.mpf, shape: mpmath.mpf) -> mpmath.mpf:
+    events = mpmath.exp(log_events)
+    rate = log_events + shape * (log_events + mpmath.log(shape))
+    reach = 25 * mpmath.sqrt(events) + 80
+    stride = max(int(mpmath.sqrt(events / (1 + shape)) / 6), 1)
+    counts = range(max(int(events - reach), 1), int(events + reach), stride)
+    terms = (mpmath.exp(j * rate - mpmath.loggamma(j + 1) - mpmath.loggamma(j * shape)) for j in counts)
+    return mpmath.log(stride * mpmath.fsum(terms)) - (1 + shape) * events
+
+
+# log(y f(y)) at its own mean y, for a sum of a Poisson number of gamma amounts: the log of that number's mean
+# and the amounts' shape are the arguments.
+shorthand("tweedie_series", _tweedie_series, arity=2, exact=_exact_tweedie_series)
+
+
+def _tweedie_tail(tail: Callable[[Node, Node], Node], nearer: Callable[[Node, Node], Node]) -> Term:
+    def term(j: Node, log_events: Node, shape: Node, x: Node) -> Node:
+        poisson = _poisson_exponent(j, log_events) - 0.5 * log(j) - HALF_LOG_TWO_PI - stirling(j)
+        return poisson + tail(j * shape, x)
+
+    def summed(log_events: Node, shape: Node, x: Node) -> Node:
+        events = exp(log_events)
+        peak = nearer(events, exp((log_events + shape * log(x / shape)) / (1 + shape)))
+        return _bell(term, (log_events, shape, x), peak, peak / (1 + shape), 1, math.inf)
+
+    return summed
+
+
+# log P(0 < Y <= x) and log P(Y > x) of that sum, for amounts of scale 1.
+shorthand("tweedie_below", _tweedie_tail(lambda a, x: log(maximum(gamma_cdf(a, x), 1e-320)), minimum), arity=3)
+shorthand("tweedie_above", _tweedie_tail(log_gamma_sf, maximum), arity=3)
+
+
+def _bessel_term(k: Node, n: Node, log_twice: Node) -> Node:
+    return lgamma(n + k + 1) - lgamma(k + 1) - lgamma(n - k + 1) - k * log_twice
+
+
+def _bessel_series(n: Node, x: Node) -> Node:
+    peak = n * n / (x + sqrt(x * x + n * n))
+    variance = 1 / (1 / (peak + 1) + 1 / (n - peak + 1))
+    return _bell(_bessel_term, (n, log(2 * x)), peak, variance, 0, n)
+
+
+# log(K(n + 1/2, x) / K(1/2, x)), a finite sum for whole n.
+shorthand(
+    "bessel_series",
+    _bessel_series,
+    arity=2,
+    exact=lambda n, x: mpmath.log(mpmath.besselk(n + 0.5, x) / mpmath.besselk(0.5, x)),
+)
+
+
+@dataclass(frozen=True)
+class _Density:
+    """A graph as a function of its input `point`, and then of its other `inputs`."""
+
+    graph: Node
+    point: Node
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [each for each in in_order([self.graph]) if each.op == "input" and each is not self.point]
+
+    def __call__(self, point: Node, *inputs: Node) -> Node:
+        return substituted(self.graph, {self.point: point, **dict(zip(self.inputs, inputs, strict=True))})
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """A density from `limit` outwards, under a map that makes the trapezoid rule converge double-exponentially."""
+
+    density: _Density
+
+    def __call__(self, x: Node, limit: Node, width: Node, *inputs: Node) -> Node:
+        log_distance = x - exp(-x)
+        return self.density(limit + width * exp(log_distance), *inputs) + log_distance + log1p(exp(-x))
+
+
+@functools.lru_cache(maxsize=256)
+def _width(density: _Density) -> Loop:
+    """Shrinks a first guess until the density falls by no more than exp(5) over that distance."""
+    limit, guess, *inputs = args = arguments(len(density.inputs) + 2)
+    (width,) = state_variables("width", 1)
+    is_near = density(limit + width, *inputs) > density(limit, *inputs) - 5
+    go_on = equal(where(is_near, 1, 0), 0) & node("!=", limit + width, limit) & (magnitude(limit + width) < math.inf)
+    return Loop(len(args), [State(width, guess, width / 4, False)], go_on, width)
+
+
+def _log_integral(graph: Node, point: Node, limit: Node, side: Node) -> Node:
+    """The tail that runs downhill from the limit is integrated, and the other is what that leaves."""
+    density = _Density(graph, point)
+    slope = substituted(derivative(graph, point), {point: limit})
+    downhill = where(slope < 0, 1, -1)
+    width = frozen(_width(density)(limit, downhill * minimum(3 / magnitude(slope), 1e150), *density.inputs))
+    total = log_series(_Spread(density), (limit, width, *density.inputs), 0, _QUADRATURE_STEP, -math.inf, math.inf)
+    tail = total + frozen(log(magnitude(width)))
+    return where(equal(downhill, side), tail, log1mexp(tail))
+
+
+def _log_partial_sum(graph: Node, point: Node, limit: Node, side: Node) -> Node:
+    """The sum up to the limit is finite, so the upper tail is summed only where its complement would blur it."""
+    density = _Density(graph, point)
+    below = log_series(density, density.inputs, limit, 1, 0, limit)
+    is_blurred = below > -1e-4
+    above = log_series(density, density.inputs, where(is_blurred, limit + 1, math.nan), 1, limit + 1, math.inf)
+    summed = is_blurred & (above < 0)
+    return where(side < 0, where(summed, log1mexp(above), below), where(summed, above, log1mexp(minimum(below, 0))))
+
+
+# (log-density, its variable, limit, side): the log of the mass up to the limit (side -1) or beyond it (side 1).
+shorthand("log_integral", _log_integral, arity=4)
+shorthand("log_partial_sum", _log_partial_sum, arity=4)

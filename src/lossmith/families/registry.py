@@ -31,6 +31,10 @@ def registered_families() -> list[Family]:
     return list(_contents()[0].values())
 
 
+def aliases_of(family: Family) -> list[str]:
+    return sorted(alias for alias, name in _contents()[1].items() if name == family.name)
+
+
 def family_named(name: str | Family) -> Family:
     """The family of this name or alias, in any letter case. A family is returned as it is."""
     if isinstance(name, Family):

@@ -10,6 +10,7 @@ from lossmith.algebra.symbolic import FUNCTIONS
 from lossmith.families.family import Family
 
 _BELOW, _ABOVE = -1, 1
+_WITHOUT_SLOPES = [FUNCTIONS[name] for name in ("gamma_cdf", "gamma_sf", "beta_cdf", "beta_sf", "student_cdf")]
 
 
 class _Bound(sympy.Symbol):
@@ -58,9 +59,9 @@ def _inside(family: Family, side: int) -> sympy.Expr:
     if (stated := family.form(other)) is not None:
         return FUNCTIONS["log1mexp"](stated)
     # Quadrature keeps its digits in the far tails, as a plain CDF does not, but it cannot see a jump.
-    if family.log_density.has(sympy.Piecewise) and (cdf := family.form("cdf")) is not None:
-        if not cdf.has(*(FUNCTIONS[name] for name in ("gamma_cdf", "gamma_sf", "beta_cdf", "beta_sf", "student_cdf"))):
-            return sympy.log(cdf if side == _BELOW else 1 - cdf)
+    cdf = family.form("cdf") if family.log_density.has(sympy.Piecewise) else None
+    if cdf is not None and not cdf.has(*_WITHOUT_SLOPES):
+        return sympy.log(cdf if side == _BELOW else 1 - cdf)
     return _summed(family, side) if family.domain.discrete else _integrated(family, side)
 
 

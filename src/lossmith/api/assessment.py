@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from lossmith.api.base import FitBase
-from lossmith.assess.forecast import forecast
+from lossmith.assess.forecast import Forecast, forecast
 from lossmith.assess.scores import Scores
 from lossmith.errors import warn
+
+if TYPE_CHECKING:
+    from lossmith.api.plots import Plots
 
 
 class AssessmentMethods(FitBase):
@@ -17,7 +22,30 @@ class AssessmentMethods(FitBase):
         The result has `nll`, `crps`, `coverage` (of central intervals of probability `level`), `rmse`, `mae` and
         `accuracy`. Rows with a missing value are left out, with a warning that counts them.
         """
-        scores = Scores(forecast(self.model, self._table(test, arrays if y is None else {**arrays, "y": y})), level)
-        for note in scores.notes:
+        return Scores(self._forecast(test, arrays if y is None else {**arrays, "y": y}), level)
+
+    @property
+    def plot(self) -> Plots:
+        """The plots: `fan`, `qq`, `worm`, `pit`, `rootogram`, `calibration`, `coverage`, `effects`, `loss`, `history`."""
+        from lossmith.api.plots import Plots
+
+        return Plots(self.model, self._forecast)
+
+    def report(self, path: str | os.PathLike[str], test: Any = None, **arrays: Any) -> None:
+        """Write one self-contained web page with a verdict, the plots, the coefficients and the derivation.
+
+        The checks are made on the rows `test` if given, and otherwise on those that were fitted.
+        """
+        from lossmith.assess.report import write_report
+
+        held_out = None if test is None else self._forecast(test, arrays)
+        write_report(path, self.model, self._fitted_rows(), held_out)
+
+    def _forecast(self, test: Any, arrays: Mapping[str, Any]) -> Forecast:
+        found = forecast(self.model, self._table(test, arrays))
+        for note in found.notes:
             warn(note)
-        return scores
+        return found
+
+    def _fitted_rows(self) -> Forecast | None:
+        return None if self.model.training is None else self._forecast(None, {})

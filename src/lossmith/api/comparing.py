@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -16,6 +17,9 @@ from lossmith.errors import warn
 from lossmith.families.family import Family
 from lossmith.tables.table import as_table
 from lossmith.tables.wanted import named_in
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Comparison:
@@ -42,6 +46,19 @@ class Comparison:
     @property
     def notes(self) -> tuple[str, ...]:
         return self._outcome.notes
+
+    def plot(self, ax: Any = None) -> Axes:
+        """Each candidate's held-out loss above the best, with two standard errors to either side."""
+        from lossmith.assess.plots import canvas, losses
+
+        ranking = self._outcome.ranking
+        return losses.comparison(canvas.panels(ax, size=losses.comparison_size(ranking))[0], ranking)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained web page: the verdict, the ranking, and the report of `best`."""
+        from lossmith.assess.report import write_report
+
+        write_report(path, self.best.model, self.best._fitted_rows(), outcome=self._outcome)
 
     def as_dict(self) -> dict[str, Any]:
         """All but the fit, ready for JSON."""

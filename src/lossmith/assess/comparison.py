@@ -14,7 +14,6 @@ from lossmith.assess.ranking import Ranking, Standing, rank
 from lossmith.assess.scores import aligned
 from lossmith.assess.validation import CHECKED_ROWS, Plan, cross_validate
 from lossmith.errors import LossmithError
-from lossmith.families.derivation import Derivation, derive
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.progress import progress
@@ -41,7 +40,7 @@ class Outcome:
             s.candidate.name: {
                 "family": s.candidate.family,
                 "spread": s.candidate.spread,
-                "loss": derivation_of(s.model).name,
+                "loss": s.model.derivation.name,
                 **{name: getattr(s, name) for name in ("nll", "difference", "std_error", "crps", "coverage")},
                 "coefficients": s.coefficients,
                 "tied": s.tied,
@@ -124,13 +123,6 @@ def run_comparison(field: Field, plan: Plan, level: float) -> Outcome:
     method = f"Ranked by the mean negative log-likelihood (nll) of {ranking.rows:,} held-out rows, in {plan.words}."
     failures = {trial.candidate.name: str(trial.failure) for trial in trials if trial.failure is not None}
     return Outcome(ranking, best, failures, tuple(notes), method, level)
-
-
-def derivation_of(model: Model) -> Derivation:
-    family, predictors = model.family, model.predictors
-    varying = [family.parameters[k].name for k in predictors.spans if k == 0 or predictors.names(k) != ["Intercept"]]
-    held = {p.name: value for p, value in zip(family.parameters, model.held, strict=True) if value is not None}
-    return derive(family, varying or None, **held)
 
 
 def _called(standing: Standing) -> str:

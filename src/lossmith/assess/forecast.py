@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,19 +15,28 @@ from lossmith.errors import InputError
 from lossmith.families.family import Family
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model
+from lossmith.model.recipe import given_name
 from lossmith.tables.table import Table
+
+
+# Plots and the checks of a report look at no more rows than this.
+PLOTTED_ROWS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """`table` has only complete rows of positive weight, and `data` follows the family's `data_symbols`."""
+    """`table` has only complete rows of positive weight, and `data` follows the family's `data_symbols`.
+
+    Of several responses, `y`, `distribution` and the ranks are those of the one numbered `response`.
+    """
 
     model: Model
     table: Table
     data: tuple[Array, ...]
     weights: Array
-    distribution: Distribution
+    joint: Distribution
     notes: tuple[str, ...] = ()
+    response: int = 0
 
     @property
     def rows(self) -> int:
@@ -34,16 +44,45 @@ class Forecast:
 
     @property
     def y(self) -> Array:
-        """The first response: numbers, or the indices of classes."""
-        return self.data[0]
+        """Numbers, or the indices of classes."""
+        return self.data[self.response]
+
+    @property
+    def label(self) -> str:
+        label = self.model.inputs.labels[self.response]
+        return "y" if label == given_name("y") else label
+
+    @cached_property
+    def distribution(self) -> Distribution:
+        return self.joint.marginal(self.response)
+
+    def predicted_at(self, table: Table) -> Distribution:
+        return self.model.distribution(table).marginal(self.response)
+
+    @cached_property
+    def by_response(self) -> list[Forecast]:
+        count = len(self.model.inputs.labels)
+        return [self] if count == 1 else [dataclasses.replace(self, response=k) for k in range(count)]
 
     @property
     def has_classes(self) -> bool:
         return self.model.family.support in ("binary", "classes")
 
-    @property
-    def responses(self) -> int:
-        return len(self.model.inputs.labels)
+    @cached_property
+    def class_probabilities(self) -> Array:
+        """A column per class, also where there are just two."""
+        mean = self.distribution.mean()
+        return np.column_stack([1 - mean, mean]) if mean.ndim == 1 else mean
+
+    @cached_property
+    def counts_repeats(self) -> bool:
+        return are_repeats(self.weights)
+
+    @cached_property
+    def effective_rows(self) -> float:
+        """The number of rows of equal weight that would tell as much."""
+        total = self.weights.sum()
+        return float(total if self.counts_repeats else total**2 / (self.weights @ self.weights))
 
     def mean_of(self, values: Array) -> float:
         with np.errstate(invalid="ignore"):
@@ -53,7 +92,7 @@ class Forecast:
     def losses(self) -> Array:
         """Each row's negative log-likelihood, as the fit counts it: infinite where the model rules the row out."""
         likelihood = self.model.likelihood
-        values = dict(zip(likelihood.predictors, self.distribution.predictors, strict=True))
+        values = dict(zip(likelihood.predictors, self.joint.predictors, strict=True))
         values |= dict(zip(likelihood.family.data_symbols, self.data, strict=True))
         losses = evaluate(likelihood.loss, values)
         possible = ~np.isnan(losses)
@@ -64,11 +103,17 @@ class Forecast:
     @cached_property
     def bounds(self) -> tuple[Array, Array]:
         """Equal for an exact observation. A censored row says only that lower < Y <= upper."""
-        return _bounds(self.model.family, self.data)
+        return (self.y, self.y) if self.response else _bounds(self.model.family, self.data)
 
     @cached_property
     def censored(self) -> Array:
         return np.not_equal(*self.bounds)
+
+    @cached_property
+    def is_mass(self) -> Array:
+        """The rows whose likelihood is a probability. The others' is a density, which has the response's units."""
+        family = self.model.family.predictive
+        return self.censored | family.domain.discrete | np.isin(self.y, getattr(family, "atoms", ()))
 
     @cached_property
     def ranks(self) -> tuple[Array, Array]:
@@ -78,12 +123,11 @@ class Forecast:
         """
         (lower, upper), cdf = self.bounds, self.distribution.cdf
         high = cdf(upper)
-        mass = is_mass(self.model.family, self.data)
-        if not mass.any():
+        if not self.is_mass.any():
             return high, high
-        low = cdf(lower) if self.censored.any() else high
-        with np.errstate(all="ignore"):
-            low = np.where(mass & ~self.censored, high - np.exp(self.distribution.log_prob(self.y)), low)
+        low = high - self.distribution.mass(self.y)
+        if self.censored.any():
+            low = np.where(self.censored, cdf(lower), low)
         return np.clip(low, 0, high), high
 
     def share_below(self, probability: float | Array) -> Array:
@@ -103,19 +147,24 @@ class Forecast:
         return np.where(self.censored, self.share_within(level), inside) if self.censored.any() else inside * 1.0
 
     def take(self, rows: Array) -> Forecast:
-        table = self.table.take(rows)
         data = tuple(values[rows] for values in self.data)
-        return Forecast(self.model, table, data, self.weights[rows], self.distribution.take(rows), self.notes)
+        table, joint = self.table.take(rows), self.joint.take(rows)
+        return dataclasses.replace(self, table=table, data=data, weights=self.weights[rows], joint=joint)
+
+    def at_most(self, rows: int) -> Forecast:
+        """These rows or, where there are more, always the same random sample of them."""
+        if self.rows <= rows:
+            return self
+        return self.take(np.sort(np.random.default_rng(0).choice(self.rows, rows, replace=False)))
+
+
+def are_repeats(weights: Array) -> bool:
+    """Whole weights stand for that many rows. Others, such as exposures, say only how much a row matters."""
+    return bool((weights == np.floor(weights)).all() and weights.max() < 2**53)
 
 
 def _bounds(family: Family, data: tuple[Array, ...]) -> tuple[Array, Array]:
     return family.bounds(data) if hasattr(family, "bounds") else (data[0], data[0])
-
-
-def is_mass(family: Family, data: tuple[Array, ...]) -> Array:
-    """The rows whose likelihood is a probability. The others' is a density, which has the response's units."""
-    lower, upper = _bounds(family, data)
-    return (lower != upper) | family.domain.discrete | np.isin(data[0], getattr(family, "atoms", ()))
 
 
 def forecast(model: Model, table: Table) -> Forecast:

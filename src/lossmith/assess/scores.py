@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -37,7 +37,7 @@ class Scores:
     @cached_property
     def std_error(self) -> float | None:
         """The standard error of `nll`."""
-        count = float(self._forecast.weights.sum())
+        count = self._forecast.effective_rows
         if count <= 1 or not math.isfinite(self.nll):
             return None
         with np.errstate(over="ignore"):
@@ -46,18 +46,14 @@ class Scores:
     @cached_property
     def crps(self) -> float | None:
         """The continuous ranked probability score, in the response's units; for yes or no, the Brier score."""
-        if self._forecast.model.family.support == "binary":
-            return self._forecast.mean_of(self._errors[:, 0] ** 2)
-        if not self._is_measured or self._forecast.responses > 1 or not hasattr(self._forecast.distribution, "crps"):
+        if not self._is_measured:
             return None
-        return self._forecast.mean_of(self._forecast.distribution.crps(self._forecast.y))
+        return self._over_responses(lambda part: part.distribution.crps(part.y))
 
     @cached_property
     def coverage(self) -> float | None:
         """The share of rows inside the central interval of probability `level`, its ends included."""
-        if self._forecast.has_classes or self._forecast.responses > 1:
-            return None
-        return self._forecast.mean_of(self._forecast.covered(self.level))
+        return None if self._forecast.has_classes else self._over_responses(lambda part: part.covered(self.level))
 
     @cached_property
     def rmse(self) -> float | None:
@@ -77,9 +73,10 @@ class Scores:
         """The share of rows whose class was the most probable one."""
         if not self._forecast.has_classes:
             return None
-        predicted = self._forecast.distribution.mean()
-        chosen = predicted > 0.5 if predicted.ndim == 1 else predicted.argmax(axis=1)
-        return self._forecast.mean_of(chosen == self._forecast.y)
+        return self._forecast.mean_of(self._forecast.class_probabilities.argmax(axis=1) == self._forecast.y)
+
+    def _over_responses(self, by_row: Callable[[Forecast], Array]) -> float:
+        return float(np.mean([part.mean_of(by_row(part)) for part in self._forecast.by_response]))
 
     @property
     def _is_measured(self) -> bool:
@@ -93,8 +90,7 @@ class Scores:
     @cached_property
     def _errors(self) -> Array:
         """A column per response."""
-        observed = np.column_stack(self._forecast.data[: self._forecast.responses])
-        return observed - self._forecast.distribution.mean().reshape(observed.shape)
+        return np.column_stack([part.y - part.distribution.mean() for part in self._forecast.by_response])
 
     def as_dict(self) -> dict[str, Any]:
         """Every score, ready for JSON."""

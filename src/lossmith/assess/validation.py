@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.assess.candidates import Candidate
-from lossmith.assess.forecast import Forecast, forecast, is_mass
+from lossmith.assess.forecast import Forecast, are_repeats, forecast
 from lossmith.assess.scores import Scores
 from lossmith.errors import InputError, LossmithError, LossmithWarning
 from lossmith.hypotheses.features import Factor, labels_of
@@ -22,8 +20,8 @@ from lossmith.hypotheses.learning import columns_used
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.inputs import Inputs, learn_sources
+from lossmith.model.reading import records_in
 from lossmith.model.recipe import Recipe, given_name
-from lossmith.records import saved_fields
 from lossmith.tables.folds import folds
 from lossmith.tables.table import Table
 
@@ -82,8 +80,7 @@ def plan_folds(recipe: Recipe, table: Table, count: int, group: str | None, time
     weights = np.ones(table.rows) if weights is None else weights
     classes = recipe.family.support in ("binary", "classes") and group is None and time is None
     strata = columns_used(responses_of(recipe.formula)[0], table)[0] if classes else None
-    repeats = group is None and time is None and weights.max() > 1 and (weights == np.floor(weights)).all()
-    shared_out = bool(repeats and weights.max() < 2**53)
+    shared_out = group is None and time is None and bool(weights.max() > 1) and are_repeats(weights)
     # With repeated rows, the table's own length sets no limit on the number of folds.
     rows = table if not shared_out or table.rows >= 1_000 else Table((), 1_000, table.column)
     splits = folds(rows, count, seed=seed, strata=None if shared_out else strata, group=group, time=time)
@@ -147,9 +144,9 @@ def _score(trial: Trial, model: Model, test: Table, checked: Array, level: float
         known = ~_has_new_level(model, test)
         predicted = forecast(model, test.take(known)) if known.any() else None
     if predicted is not None:
-        losses[known], masses[known] = predicted.losses, is_mass(model.family, predicted.data)
+        losses[known], masses[known] = predicted.losses, predicted.is_mass
         if checked[known].any():
-            few = predicted if checked.all() else forecast(model, test.take(known & checked))
+            few = predicted.take(np.flatnonzero(checked[known]))
             scores = Scores(few, level)
             crps, coverage = (math.nan if value is None else value for value in (scores.crps, scores.coverage))
             trial.checks.append((float(few.weights.sum()), crps, coverage))
@@ -161,7 +158,7 @@ def _score(trial: Trial, model: Model, test: Table, checked: Array, level: float
 def _has_new_level(model: Model, test: Table) -> Array:
     """The rows that the model refuses because it never met their level, or their class."""
     refused = np.zeros(test.rows, dtype=bool)
-    for factor in dict.fromkeys(_factors((model.predictors, model.inputs))):
+    for factor in dict.fromkeys(part for part in records_in((model.predictors, model.inputs)) if isinstance(part, Factor)):
         column, met = labels_of(test, factor.source), set(factor.levels)
         new = np.array([level not in met for level in column.levels])[column.codes] & ~refused
         if new.any():
@@ -170,16 +167,6 @@ def _has_new_level(model: Model, test: Table) -> Array:
             except InputError:
                 refused |= new
     return refused
-
-
-def _factors(part: Any) -> Iterator[Factor]:
-    if isinstance(part, Factor):
-        yield part
-    elif dataclasses.is_dataclass(part):
-        yield from _factors(tuple(getattr(part, each.name) for each in saved_fields(part)))
-    elif isinstance(part, tuple):
-        for each in part:
-            yield from _factors(each)
 
 
 def _refuse_mixed_measures(trials: list[Trial]) -> None:

@@ -1,0 +1,94 @@
+"""The look that all plots share. Nothing here changes Matplotlib's own settings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.ticker import PercentFormatter
+
+from lossmith.arrays import Array
+from lossmith.assess.covariates import Covariate
+from lossmith.errors import InputError
+from lossmith.model.summary import printable
+
+# The model is blue, the data are dark, and what is amiss or singled out is orange.
+MODEL, DATA, ALERT, FAINT = "#1f6fb2", "#2b3038", "#d9590f", "#8a929c"
+CLASSES = (MODEL, ALERT, "#00916e", "#b0559c", "#c79a00", "#4fb0dc", "#7a5230", "#5c6470")
+PANEL = (5.4, 3.7)
+_COLUMNS = 3
+
+
+def panels(ax: Any, count: int = 1, size: tuple[float, float] = PANEL) -> list[Axes]:
+    """The caller's axes, or else those of a new figure."""
+    if ax is not None:
+        if len(given := list(np.ravel(ax))) < count:
+            raise InputError(f"This plot has {count} panels, so ax must hold {count} axes; it holds {len(given)}.")
+        return given[:count]
+    import matplotlib.pyplot as plt
+
+    columns = 2 if count == 4 else min(count, _COLUMNS)
+    rows, shrink = math.ceil(count / columns), 1 if count == 1 else 0.8
+    figure = plt.figure(figsize=(shrink * size[0] * columns, shrink * size[1] * rows), layout="constrained")
+    return [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
+
+
+def literal(text: object, most: int = 60) -> str:
+    """Text that Matplotlib shows as it is, dollar signs and all, cut short where it would crowd out the plot."""
+    text = printable(str(text))
+    return (text if len(text) <= most else f"{text[: most - 1]}…").replace("$", r"\$")
+
+
+def finish(ax: Axes, title: str, x: str, y: str, *, grid: Any = "y") -> Axes:
+    ax.set_title(literal(title), loc="left", fontsize=11, fontweight="bold", color=DATA)
+    ax.set_xlabel(literal(x, 70), fontsize=9.5, color=DATA)
+    ax.set_ylabel(literal(y, 42), fontsize=9.5, color=DATA)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.spines[["left", "bottom"]].set_color(FAINT)
+    ax.tick_params(which="both", labelsize=8.5, color=FAINT, labelcolor=DATA)
+    ax.grid(axis=grid, color="#e8eaed", linewidth=0.7)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def legend(ax: Axes, entries: dict[str, Any], **options: Any) -> None:
+    # Matplotlib hides a label that starts with an underscore.
+    labels = [f" {literal(label, 36)}" for label in entries]
+    style = {"fontsize": 8.5, "framealpha": 0.75, "edgecolor": "none", "handletextpad": 0.3, "handlelength": 1.5}
+    ax.legend(list(entries.values()), labels, **style, **options)
+
+
+def percent(*axes: Any) -> None:
+    for axis in axes:
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def name_ticks(ax: Axes, names: Iterable[object]) -> None:
+    """Names at 0, 1, 2, ... along the foot of the plot, slanted where they would collide."""
+    labels = [literal(name, 24) for name in names]
+    crowded = len(labels) * max(map(len, labels)) > 44
+    slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    ax.set_xticks(range(len(labels)), labels, **slant)
+    ax.set_xlim(-0.6, len(labels) - 0.4)
+
+
+def place(ax: Axes, covariate: Covariate, grid: Array) -> Array:
+    """Set the horizontal axis up for a covariate, and give the positions of `grid` on it."""
+    if covariate.is_categorical:
+        name_ticks(ax, map(covariate.word, grid))
+        return np.arange(len(grid))
+    if (positions := covariate.positions(grid)).dtype.kind == "M":
+        ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7, minticks=3))
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    return positions
+
+
+def whiskers(ax: Axes, x: Any, y: Array, limits: Sequence[Array] | None, color: Any) -> Any:
+    """Dots, each with a line from its lower to its upper limit."""
+    if limits is not None:
+        ax.vlines(x, limits[0], limits[1], color=color, linewidth=1.4, alpha=0.75)
+    return ax.scatter(x, y, s=26, color=color, zorder=3, linewidths=0)

@@ -1,0 +1,158 @@
+"""Plots that set the observations against their predicted distributions."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import scipy.special
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from lossmith.arrays import Array
+from lossmith.assess import checks
+from lossmith.assess.covariates import Covariate
+from lossmith.assess.forecast import Forecast
+from lossmith.assess.plots.canvas import (
+    ALERT,
+    CLASSES,
+    DATA,
+    FAINT,
+    MODEL,
+    finish,
+    legend,
+    name_ticks,
+    percent,
+    whiskers,
+)
+from lossmith.errors import InputError
+
+_MOST_DOTS, _MOST_BARS = 500, 40
+# Each bar of a rootogram costs a pass of the distribution function.
+_ROOTOGRAM_ROWS = 20_000
+
+
+def qq(ax: Axes, forecast: Forecast, seed: int | None = 0) -> Axes:
+    _residuals(ax, forecast, seed, detrended=False)
+    return finish(ax, "QQ plot", "Gaussian quantile", "quantile residual", grid="both")
+
+
+def worm(ax: Axes, forecast: Forecast, seed: int | None = 0) -> Axes:
+    _residuals(ax, forecast, seed, detrended=True)
+    return finish(ax, "Worm plot", "Gaussian quantile", "quantile residual less that expected")
+
+
+def _residuals(ax: Axes, forecast: Forecast, seed: int | None, detrended: bool) -> None:
+    residuals = checks.quantile_residuals(forecast, seed)
+    count = len(residuals)
+    expected = scipy.special.ndtri((np.arange(count) + 0.5) / count)
+    # Evenly spaced dots: every row in the tails, and some of the crowd between.
+    spaced = np.searchsorted(expected, np.linspace(expected[0], expected[-1], _MOST_DOTS)).clip(max=count - 1)
+    shown = np.arange(count) if count <= _MOST_DOTS else np.unique(spaced)
+    x = expected[shown]
+    trend = x if detrended else 0
+    low, high = (scipy.special.ndtri(scipy.special.betaincinv(shown + 1, count - shown, p)) for p in (0.025, 0.975))
+    band = ax.fill_between(x, low - trend, high - trend, color=MODEL, alpha=0.16, linewidth=0)
+    ax.plot(x, x - trend, color=MODEL, linewidth=1.2)
+    outside = (residuals[shown] < low) | (residuals[shown] > high)
+    ax.scatter(x, residuals[shown] - trend, s=11, c=np.where(outside, ALERT, DATA), linewidths=0, zorder=3)
+    legend(ax, {"95% range under the model": band}, loc="upper center" if detrended else "upper left")
+
+
+def pit(ax: Axes, forecast: Forecast) -> Axes:
+    bins = 20 if forecast.effective_rows >= 1_000 else 10
+    below = [forecast.mean_of(forecast.share_below(k / bins)) for k in range(1, bins)]
+    heights, margin = bins * np.diff([0, *below, 1]), 1.96 * math.sqrt((bins - 1) / forecast.effective_rows)
+    colors = np.where(np.abs(heights - 1) > margin, ALERT, FAINT)
+    ax.bar((np.arange(bins) + 0.5) / bins, heights, 0.92 / bins, color=colors, alpha=0.8)
+    band = ax.axhspan(max(1 - margin, 0), 1 + margin, color=MODEL, alpha=0.16, linewidth=0)
+    ax.axhline(1, color=MODEL, linewidth=1.2)
+    ax.set(xlim=(0, 1), ylim=(0, 1.2 * max(heights.max(), 1 + margin)))
+    legend(ax, {"95% range under the model": band}, loc="upper center")
+    return finish(ax, "PIT histogram", "predicted probability of a value below the one observed", "density")
+
+
+def rootogram(ax: Axes, forecast: Forecast) -> Axes:
+    """Bars of the observed frequencies hang from the expected ones, so that they should end at zero."""
+    total, forecast = forecast.weights.sum(), forecast.at_most(_ROOTOGRAM_ROWS)
+    edges, (low, high) = _edges(forecast), forecast.ranks
+    observed, expected = [], []
+    for edge in edges:
+        predicted = forecast.distribution.cdf(edge)
+        expected.append(forecast.mean_of(predicted))
+        with np.errstate(all="ignore"):  # a censored row is shared out as the model would have it
+            shared = np.where(high > low, np.clip((predicted - low) / (high - low), 0, 1), forecast.y <= edge)
+        observed.append(forecast.mean_of(np.where(forecast.censored, shared, forecast.y <= edge)))
+    seen, wanted = (np.sqrt(total * np.diff(values).clip(min=0)) for values in (observed, expected))
+    width = edges[1] - edges[0]
+    middles = edges[1:] - (width - 1 if forecast.model.family.domain.discrete else width) / 2
+    # The root of a count has a standard deviation of about a half.
+    bars = ax.bar(middles, seen, 0.86 * width, bottom=wanted - seen, color=FAINT, alpha=0.55)
+    margin = 0.98 * math.sqrt(total / forecast.effective_rows)
+    band = ax.axhspan(-margin, margin, color=MODEL, alpha=0.16, linewidth=0)
+    ax.axhline(0, color=DATA, linewidth=0.8)
+    (line,) = ax.plot(middles, wanted, "o-", color=MODEL, markersize=3.5, linewidth=1.3)
+    ax.use_sticky_edges = False
+    ax.xaxis.set_major_locator(MaxNLocator(7, integer=forecast.model.family.domain.discrete))
+    legend(ax, {"expected": line, "observed": bars, "where bars should end": band})
+    return finish(ax, "Rootogram", forecast.label, "square root of the frequency")
+
+
+def _edges(forecast: Forecast) -> Array:
+    """Each bar is for values above one edge, up to and including the next. The farthest outliers get none."""
+    low, high = np.quantile(forecast.y, [0.002, 0.995], weights=forecast.weights, method="inverted_cdf")
+    domain = forecast.model.family.domain
+    if domain.discrete:
+        low, high = 0 if low < high / 4 else low, min(high + 1, domain.upper)
+        width = math.ceil((high - low + 1) / _MOST_BARS)
+        return np.arange(low - 1, high + width, width)
+    bars = int(np.clip(math.sqrt(forecast.effective_rows), 6, 0.75 * _MOST_BARS))
+    width = (high - low or abs(high) or 1) / bars
+    # A lower end that holds a mass of its own gets a bar of its own.
+    return low + width * np.arange(-1, bars + 1)
+
+
+def calibration(ax: Axes, forecast: Forecast) -> Axes:
+    if not forecast.has_classes:
+        cuts = np.linspace(0.05, 0.95, 19)
+        below = np.array([forecast.mean_of(forecast.share_below(cut)) for cut in cuts])
+        curves = {"": checks.Rates(below, cuts, np.full(len(cuts), forecast.effective_rows))}
+        words = ("centile of the predicted distribution", "share of rows below it")
+    else:
+        curves = checks.class_calibration(forecast)
+        of = "the class" if len(curves) > 1 else next(iter(curves))
+        words = (f"predicted probability of {of}", "share of rows where it occurred")
+    dots = {}
+    for (name, found), color in zip(curves.items(), CLASSES if len(curves) > 1 else [DATA], strict=False):
+        ax.plot(found.expected, found.observed, color=color, linewidth=0.9, alpha=0.6)
+        dots[name] = whiskers(ax, found.expected, found.observed, found.limits, color)
+    top = min(1.05 * max(max(f.expected.max(), f.limits[1].max()) for f in curves.values()), 1)
+    ax.plot([0, top], [0, top], color=MODEL if len(curves) == 1 else FAINT, linewidth=1.2)
+    percent(ax.xaxis, ax.yaxis)
+    if len(dots) > 1:
+        legend(ax, dots, loc="upper left")
+    return finish(ax, "Calibration", *words, grid="both")
+
+
+def coverage(ax: Axes, forecast: Forecast, covariate: Covariate | None, level: float = 0.9) -> Axes:
+    overall = checks.rates(forecast, forecast.share_within(level), level)
+    found, names = checks.coverage_by_slice(forecast, covariate, level) if covariate else (overall, ["all rows"])
+    low, high = found.limits
+    ax.axhline(level, color=MODEL, linewidth=1.2)
+    whiskers(ax, range(len(names)), found.observed, (low, high), np.where((low > level) | (high < level), ALERT, DATA))
+    for k, share in enumerate(found.observed):
+        offset = {"xytext": (5, 4 if share >= level else -10), "textcoords": "offset points"}
+        ax.annotate(f"{share:.0%}", (k, share), fontsize=8, color=DATA, **offset)  # type: ignore[arg-type]
+    name_ticks(ax, names)
+    ax.set_ylim(max(min(low.min(), 2.5 * level - 1.5) - 0.02, -0.02), 1.02)
+    ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:.0%}" if share < 1.001 else ""))
+    title = f"Coverage: {overall.observed[0]:.0%} overall"
+    return finish(ax, title, covariate.name if covariate else "", f"rows inside their {100 * level:g}% interval")
+
+
+def ordered(forecast: Forecast) -> Forecast:
+    """The same forecast, if its response has the order that ranks need."""
+    if forecast.model.family.support == "classes":
+        raise InputError("This plot needs a response that is a number. For classes, use the calibration plot.")
+    return forecast

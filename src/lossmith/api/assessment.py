@@ -26,7 +26,7 @@ class AssessmentMethods(FitBase):
 
     @property
     def plot(self) -> Plots:
-        """The plots: `fan`, `qq`, `worm`, `pit`, `rootogram`, `calibration`, `coverage`, `effects`, `loss`, `history`."""
+        """The plots of this fit and of its checks, such as `fit.plot.fan()` and `fit.plot.worm()`."""
         from lossmith.api.plots import Plots
 
         return Plots(self.model, self._forecast)

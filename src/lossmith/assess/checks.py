@@ -57,7 +57,7 @@ def slice_count(forecast: Forecast, most: int) -> int:
 
 
 def coverage_by_slice(forecast: Forecast, covariate: Covariate, level: float) -> tuple[Rates, list[str]]:
-    slices, names = covariate.slices(forecast.weights, slice_count(forecast, 5))
+    slices, names = covariate.slices(forecast.weights, min(slice_count(forecast, 7), 4 + int(forecast.effective_rows // 500)))
     return rates(forecast, forecast.share_within(level), level, slices), names
 
 
@@ -118,6 +118,8 @@ def _findings(forecast: Forecast, level: float) -> list[Finding]:
     words = f"Its {100 * level:g}% intervals cover {overall.observed[0]:.1%} of rows"
     is_off = bool(overall.deviations[0] > _FAULT)
     side = ", so they are too " + ("narrow" if overall.observed[0] < level else "wide") if is_off else ""
+    if forecast.is_mass.any():
+        side += " (a row that straddles the end of its interval counts in part)"
     return [Finding(f"{words}{side}.", is_off), *_slice_findings(forecast, level), _shape_finding(forecast)]
 
 

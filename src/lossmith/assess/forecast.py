@@ -13,11 +13,11 @@ from lossmith.algebra.emit import evaluate
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.family import Family
+from lossmith.families.numerics.structure import has_atom
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model
 from lossmith.model.recipe import given_name
 from lossmith.tables.table import Table
-
 
 # Plots and the checks of a report look at no more rows than this.
 PLOTTED_ROWS = 100_000
@@ -113,7 +113,7 @@ class Forecast:
     def is_mass(self) -> Array:
         """The rows whose likelihood is a probability. The others' is a density, which has the response's units."""
         family = self.model.family.predictive
-        return self.censored | family.domain.discrete | np.isin(self.y, getattr(family, "atoms", ()))
+        return self.censored | family.domain.discrete | ((self.y == 0) & has_atom(family))
 
     @cached_property
     def ranks(self) -> tuple[Array, Array]:

@@ -86,7 +86,8 @@ def _content(model: Model, training: Forecast | None, held_out: Forecast | None,
         "summary": summarise(model),
         "derivation": Markup(model.derivation.html()),
         "outcome": outcome,
-        "ranking": outcome and _picture(losses.comparison, outcome.ranking, size=losses.comparison_size(outcome.ranking)),
+        "ranking": outcome
+        and _picture(losses.comparison, outcome.ranking, size=losses.comparison_size(outcome.ranking)),
         "history": _picture(losses.history, model) if model.recipe.methods.keys() & {"solver", "hypothesis"} else None,
         "rows": None,
     }

@@ -158,7 +158,9 @@ def _score(trial: Trial, model: Model, test: Table, checked: Array, level: float
 def _has_new_level(model: Model, test: Table) -> Array:
     """The rows that the model refuses because it never met their level, or their class."""
     refused = np.zeros(test.rows, dtype=bool)
-    for factor in dict.fromkeys(part for part in records_in((model.predictors, model.inputs)) if isinstance(part, Factor)):
+    for factor in dict.fromkeys(
+        part for part in records_in((model.predictors, model.inputs)) if isinstance(part, Factor)
+    ):
         column, met = labels_of(test, factor.source), set(factor.levels)
         new = np.array([level not in met for level in column.levels])[column.codes] & ~refused
         if new.any():

@@ -70,7 +70,9 @@ def percent(*axes: Any) -> None:
 def name_ticks(ax: Axes, names: Iterable[object]) -> None:
     """Names at 0, 1, 2, ... along the foot of the plot, slanted where they would collide."""
     labels = [literal(name, 24) for name in names]
-    crowded = len(labels) * max(map(len, labels)) > 44
+    stacked = [label.replace(" to ", "\nto ") for label in labels]
+    crowded = len(labels) * max(len(line) for label in stacked for line in label.split("\n")) > 50
+    labels = labels if crowded else stacked
     slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     ax.set_xticks(range(len(labels)), labels, **slant)
     ax.set_xlim(-0.6, len(labels) - 0.4)

@@ -12,6 +12,7 @@ from lossmith.arrays import Array
 from lossmith.assess.covariates import Covariates
 from lossmith.assess.plots.canvas import ALERT, DATA, FAINT, MODEL, finish, legend, literal, name_ticks, percent
 from lossmith.assess.ranking import Ranking
+from lossmith.families.numerics.structure import has_atom
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model
 
@@ -42,9 +43,8 @@ def density(ax: Axes, covariates: Covariates) -> Axes:
         entries = {typical.family.name: line}
         if (usual := _gaussian_loss(typical, y)) is not None:
             (entries["gaussian, same quartile range"],) = ax.plot(y, np.exp(-usual), "--", color=FAINT, linewidth=1.2)
-        for atom in typical.family.atoms:
-            share = float(typical.mass(atom)[0])
-            entries[f"exactly {atom:g}: {share:.0%} of rows"] = ax.axvline(atom, color=ALERT, linewidth=2.5)
+        if has_atom(typical.family):
+            entries[f"exactly 0: {typical.mass(0)[0]:.0%} of rows"] = ax.axvline(0, color=ALERT, linewidth=2.5)
         ax.set_ylim(0, 1.3 * np.quantile(heights[np.isfinite(heights)], 0.99))
         legend(ax, entries, loc="upper right")
     kind = "probability" if typical.family.domain.discrete else "density"
@@ -75,7 +75,7 @@ def loss(ax: Axes, covariates: Covariates) -> Axes:
 
 def _values(typical: Distribution) -> Array:
     """Values over the bulk of one distribution, and enough of its tails to show their kind."""
-    start = sum(float(typical.mass(atom)[0]) for atom in typical.family.atoms if atom == typical.family.domain.lower)
+    start = 0.0 if typical.family.domain.discrete else float(typical.mass(0)[0])
     low, first, third, high = (float(typical.quantile(start + (1 - start) * p)[0]) for p in (1e-3, 0.25, 0.75, 0.999))
     if typical.family.domain.discrete:
         return np.arange(low, high + 1, math.ceil((high + 1 - low) / 100))
@@ -84,7 +84,7 @@ def _values(typical: Distribution) -> Array:
 
 def _gaussian_loss(typical: Distribution, y: Array) -> Array | None:
     """That of the Gaussian with the same median and quartile range, where it makes a useful contrast."""
-    if typical.family.name == "gaussian" or typical.family.domain.discrete or typical.family.atoms:
+    if typical.family.name == "gaussian" or typical.family.domain.discrete or has_atom(typical.family):
         return None
     first, median, third = typical.quantile([0.25, 0.5, 0.75])[0]
     sigma = (third - first) / _QUARTILE_SPAN

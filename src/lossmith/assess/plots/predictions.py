@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from lossmith.arrays import Array
 from lossmith.assess import checks
@@ -39,9 +40,12 @@ def fan(ax: Axes, covariates: Covariates, covariate: Covariate, seed: int | None
         return _class_shares(ax, covariates, covariate)
     grid = covariate.grid(_POINTS)
     x, predicted = place(ax, covariate, grid), forecast.predicted_at(covariates.typical(covariate, grid))
-    entries: dict[str, Any] = {}
+    # Counts are jittered, and their bands widened to hold the jitter.
+    entries, discrete = dict[str, Any](), predicted.family.domain.discrete
+    if discrete:
+        ax.yaxis.set_major_locator(MaxNLocator(7, integer=True))
     for level, opacity in _FAN.items():
-        low, high = (predicted.quantile((1 + sign * level) / 2) for sign in (-1, 1))
+        low, high = (predicted.quantile((1 + sign * level) / 2) + sign * discrete / 3 for sign in (-1, 1))
         style = {"color": MODEL, "alpha": opacity, "linewidth": 0}
         entries[f"{level:.0%}"] = (
             ax.bar(x, high - low, 0.7, bottom=low, **style)
@@ -89,7 +93,11 @@ def _dots(
     style = {"alpha": 0.65 if len(y) < 500 else 0.45, "linewidths": 0, "zorder": 3}
     ax.scatter(x[~censored], y[~censored], s=sizes[~censored], color=DATA, **style)  # type: ignore[arg-type]
     above, below = np.isinf(upper), np.isinf(lower)
-    kinds = {"at least this": (above, "^"), "at most this": (below, "v"), "near this": (censored & ~above & ~below, "D")}
+    kinds = {
+        "at least this": (above, "^"),
+        "at most this": (below, "v"),
+        "near this": (censored & ~above & ~below, "D"),
+    }
     marks = {
         name: ax.scatter(x[kind], y[kind], s=1.4 * sizes[kind], marker=marker, color=ALERT, **style)  # type: ignore[arg-type]
         for name, (kind, marker) in kinds.items()

@@ -26,6 +26,9 @@ def fit(formula: str, table: Any, family: str | Family = "gaussian", **options: 
     - `link`: the link of the first parameter, or a dict of links by parameter
     - `weights`: how many times each row counts; `offset`: added to the first parameter's predictor.
       Each is a column, an expression such as "log(exposure)", or an array.
+    - `event` (1 observed, 0 right-censored), `censor_below`, `censor_above`, `upper` (the row means y < Y <= upper),
+      `truncate_below`, `truncate_above`, and `trials` where the family has it: each as for `weights`, or a number
+    - `penalty`, `solver`, `hypothesis`, `seed`: see `Lasso`, `GradientDescent` and `MLP`
 
     >>> rows = {"y": [1.1, 1.9, 3.2, 3.8], "x": [1, 2, 3, 4]}
     >>> round(fit("y ~ x", rows).coefficients["mu"]["x"], 2)

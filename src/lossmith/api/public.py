@@ -11,6 +11,8 @@ from lossmith.errors import ConvergenceError, InputError, LossmithError, Lossmit
 from lossmith.families.derivation import Derivation, derive
 from lossmith.families.family import Family
 from lossmith.families.from_loss import explain_loss, family_from_loss
+from lossmith.families.nll import nll
+from lossmith.families.registry import hurdle, zero_inflated
 from lossmith.model.bootstrap import Bootstrap
 from lossmith.model.distribution import Distribution
 from lossmith.model.ratio_tests import RatioTest
@@ -37,7 +39,10 @@ __all__ = [
     "family_from_loss",
     "fit",
     "fit_arrays",
+    "hurdle",
     "likelihood_ratio_test",
     "load",
+    "nll",
     "split",
+    "zero_inflated",
 ]

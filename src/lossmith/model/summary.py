@@ -92,7 +92,7 @@ def summarise(model: Model) -> Summary:
     opening = [
         (
             "Assumption",
-            f"{', '.join(model.inputs.labels)} ~ {family.name}({', '.join(family.options)}), independently by row",
+            f"{', '.join(model.inputs.labels)} ~ {family}({', '.join(family.options)}), independently by row",
         ),
         ("Loss", model.derivation.headline),
     ]

@@ -28,7 +28,8 @@ def bare(name):
 
 
 def typed(density, support, **domains):
-    return declare("typed", density, support, *(parameter(*pair) for pair in domains.items()))
+    atoms = (0.0,) if "y == 0" in density else ()
+    return declare("typed", density, support, *(parameter(*pair) for pair in domains.items()), atoms=atoms)
 
 
 CONTINUOUS = [

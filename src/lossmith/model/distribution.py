@@ -16,6 +16,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown, warn
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
+from lossmith.families.mixture import component_likelihood, mixture_in
 from lossmith.families.numerics import laws
 from lossmith.families.numerics.members import Members
 from lossmith.families.numerics.sampling import draw
@@ -26,6 +27,7 @@ from lossmith.families.numerics.structure import has_atom
 class Distribution:
     """Methods take one value for all rows, or an array with one per row, and return an array with one per row.
 
+    Where all rows are alike, as after `fit_distribution`, they take any number of values.
     A row that could not be predicted gives NaN. For classes, `classes` orders the columns of `mean()`, and the
     CDF. With several responses, values have a last axis with one entry for each; `log_prob` and `sample` are
     joint, and the rest describe each response alone. What the family has no closed form for is computed from
@@ -68,8 +70,33 @@ class Distribution:
             raise InputError(f"The responses are numbered from 0 to {self._responses - 1}, so not {response!r}.")
         if self._responses == 1:
             return self
-        part = self._members.part(*self.family.marginal(response))  # type: ignore[attr-defined]
+        part = self.family.marginal(self._members, response)  # type: ignore[attr-defined]
         return Distribution(part.likelihood, part.values, (), self.rows)
+
+    def component(self, index: int) -> Distribution:
+        """One component of a mixture, counted from 0."""
+        family = mixture_in(self.family)
+        if index not in range(family.components):
+            raise InputError(f"The components are numbered from 0 to {family.components - 1}, so not {index!r}.")
+        likelihood = component_likelihood(self.likelihood, truncated=True)
+        return dataclasses.replace(self, likelihood=likelihood, predictors=self.predictors[family.span(index)])
+
+    def shares(self) -> Array:
+        """The probability of each component of a mixture before the response is seen, a column for each."""
+        family = mixture_in(self.family)
+        return self._answer(family.shares, width=family.components)
+
+    def covariance(self) -> Array:
+        """The covariance matrix of the responses, for each row."""
+        count = self._responses
+        if count == 1:
+            return self.variance()[:, None, None]
+
+        def entries(members: Members) -> Array:
+            matrices = self.family.covariance(members)  # type: ignore[attr-defined]
+            return np.broadcast_to(matrices, (members.rows, count, count)).reshape(members.rows, -1).copy()
+
+        return self._answer(entries, width=count * count).reshape(self.rows, count, count)
 
     def mean(self) -> Array:
         """E[y]; for classes, a column of probabilities per class. Infinite if it diverges, and NaN if undefined."""
@@ -162,7 +189,8 @@ class Distribution:
 
         A law that gives several numbers for each cell has their `width`.
         """
-        shape = np.broadcast_shapes(shape, (self.rows,), *(each.shape for each in arguments))
+        shape = np.broadcast_shapes(shape, *(each.shape for each in arguments))
+        shape = np.broadcast_shapes(shape, (self.rows,)) if shape[-1:] in ((), (1,)) else shape
         members, usable = self._members, self._usable(*arguments)
         cells = None if usable.all() else np.flatnonzero(np.broadcast_to(usable, shape))
 
@@ -220,7 +248,7 @@ class Distribution:
 
     def _per_row(self, values: Any) -> Array:
         array = _numbers(values)
-        if array.ndim and self.rows != 1 and array.shape[-1] not in (1, self.rows):
+        if array.ndim and array.shape[-1] not in (1, self.rows) and any(v.ndim for v in self._members.values):
             raise InputError(
                 f"Got {array.shape[-1]:,} values for {self.rows:,} rows. Give one value, one per row, "
                 "or a column of shape (k, 1) to use each of k values for every row."

@@ -76,7 +76,7 @@ class _Axis:
 
 
 @functools.lru_cache(maxsize=256)
-def _in_u(likelihood: Likelihood) -> tuple[sympy.Expr, list[sympy.Expr], list[sympy.Expr]]:
+def on_the_line(likelihood: Likelihood) -> tuple[sympy.Expr, list[sympy.Expr], list[sympy.Expr]]:
     """The log-density of u, rewritten so that it holds where y rounds to an end, and landmarks in u and in y."""
     family, y = likelihood.family, likelihood.family.responses[0]
     density = family.log_density.xreplace({sympy.Eq(y, 0): sympy.false, sympy.Ne(y, 0): sympy.true})
@@ -91,7 +91,7 @@ class Densities:
 
     def __init__(self, members: Members, thorough: bool = False) -> None:
         self.members, self.axis, self.thorough = members, _Axis(members.family.domain), thorough
-        self.expression, in_u, in_y = _in_u(members.likelihood)
+        self.expression, in_u, in_y = on_the_line(members.likelihood)
         marks = [*map(members.evaluate_composed, in_u), *(self.axis.to_u(members.evaluate(root)) for root in in_y)]
         self.landmarks = np.reshape(marks, (len(marks), members.rows)).T
         natural = np.column_stack([members.evaluate(p.symbol) for p in members.family.parameters])

@@ -42,7 +42,7 @@ def atom(members: Members) -> Array:
 def total_mass(members: Members) -> Array:
     """The integral or sum of the density, which is 1 for a proper one."""
     with np.errstate(all="ignore"):
-        _, found = _asked(members, lambda rows, _: (rows.panels().total,) * 2, np.zeros(members.rows))
+        _, found = _asked(standardised(members)[0], lambda rows, _: (rows.panels().total,) * 2, np.zeros(members.rows))
     return found
 
 
@@ -51,6 +51,8 @@ def log_density(members: Members, *y: Array) -> Array:
     family = members.family
     values = members.evaluate(family.log_density, dict(zip(family.responses, y, strict=True)))
     inside = functools.reduce(np.logical_and, map(family.domain.contains, y), ~np.isnan(values))
+    for requirement in family.requirements((*y, *members.values[len(family.parameters) :])):
+        inside = inside & requirement.holds
     return values if inside.all() else np.where(inside, values, -np.inf)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ class Members:
         count = len(family.parameters)
         arrays = tuple(np.asarray(values[each.name], dtype=float) for each in (*family.parameters, *family.known))
         likelihood = Likelihood(family, ("identity",) * count, (False,) * count)
-        return Members(likelihood, arrays, max(array.size for array in arrays))
+        return Members(likelihood, arrays, math.prod(np.broadcast_shapes(*(a.shape for a in arrays))))
 
     @property
     def family(self) -> Family:

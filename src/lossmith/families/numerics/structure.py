@@ -21,16 +21,9 @@ _POWERS, _MOST_PARAMETERS = (0.0, 1.0, -1.0, 2.0, -2.0, -0.5), 5
 _PROBES = 48
 
 
-@functools.lru_cache(maxsize=256)
 def has_atom(family: Family) -> bool:
     """Whether a family of amounts gives the value 0 a probability, rather than a density."""
-    domain, y = family.domain, family.responses[0]
-    if domain.discrete or not domain.contains(0.0):
-        return False
-    if 0 in getattr(family, "atoms", ()):
-        return True
-    tests = [test for test in family.log_density.atoms(sympy.Rel) if set(test.args) == {y, sympy.S.Zero}]
-    return any(domain.lower == 0 or isinstance(test, sympy.Eq | sympy.Ne) for test in tests)
+    return 0 in family.atoms
 
 
 def roots_in(expression: sympy.Expr, variable: sympy.Symbol) -> list[sympy.Expr]:

@@ -1,0 +1,253 @@
+"""A user's own family, from one line of text or one Python function."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import sympy
+
+from lossmith.algebra.budget import bounded
+from lossmith.algebra.domains import Domain, domain_named
+from lossmith.algebra.links import link_named
+from lossmith.algebra.parser import is_constant_name, names_in, syntax_tree
+from lossmith.arrays import Array
+from lossmith.errors import InputError, listed, unknown
+from lossmith.families.family import Declared, Family, Known, Parameter
+from lossmith.families.modifiers import CENSORING, TRUNCATION
+from lossmith.families.numerics import laws
+from lossmith.families.numerics.continuous import on_the_line
+from lossmith.families.numerics.forms import FORMS, form_errors
+from lossmith.families.numerics.members import Members
+from lossmith.families.numerics.structure import symmetry_of
+from lossmith.families.tracing import traced
+
+MAX_PARAMETERS = 12
+_FORMS = (*FORMS, "lowest", "highest")
+# What `fit` already takes by keyword. A parameter with such a name has the option `name_` instead.
+_TAKEN = frozenset(
+    {"formula", "table", "family", "X", "intercept", "link", "weights", "offset", "solver", "penalty", "hypothesis"}
+    | {"seed", "odds", *CENSORING, *TRUNCATION}
+)
+_MASS_TOLERANCE = 1e-7
+# Round values to try a density at, by the kind of domain. Each parameter starts at a different place.
+_TRIALS = {"line": (0.25, -0.25, 0.5, -0.5, 0.75), "ray": (2, 3, 0.75, 1.5, 5), "span": (0.3, 0.6, 0.5, 0.8, 0.2)}
+
+
+def family_from_log_density(
+    log_density: str,
+    support: str = "real",
+    parameters: Mapping[str, str] | Sequence[str] | None = None,
+    *,
+    name: str = "custom",
+    about: str = "",
+    known: Mapping[str, str] | None = None,
+    links: Mapping[str, str] | None = None,
+    start: Mapping[str, str | float] | None = None,
+    **forms: str,
+) -> Family:
+    """A family from the log-density of `y`, constants included. It works wherever a built-in family does.
+
+    `parameters` gives each name its domain ("real", "positive" or "unit"); the first takes the main formula.
+    Domains that are left out are found by trial. `known` names values that come with each row, such as trials.
+    `start` gives numbers, or expressions in the response's `mean`, `sd`, `median` and `mad`. Further keywords
+    are closed forms, such as `cdf` or `quantile` (in `probability`); without them all is done numerically.
+
+    >>> family_from_log_density("log(rate) - rate*y", "positive", {"rate": "positive"})
+    <family custom(rate)>
+    """
+    if support in ("classes", "bound") or not isinstance(name, str) or not isinstance(about, str):
+        raise InputError("A family needs a name that is text, and a support such as 'real', 'positive' or 'count'.")
+    for form in forms.keys() - set(_FORMS):
+        raise unknown("closed form or option called", form, [*_FORMS, "name", "about", "known", "links", "start"])
+    knowns = tuple(Known(key, domain_named(domain).name) for key, domain in (known or {}).items())
+    names = _parameter_names(log_density, parameters, knowns, forms)
+    for given in (*(links or ()), *(start or ())):
+        if given not in names:
+            raise unknown("parameter", given, names)
+
+    def declared(domains: Mapping[str, str]) -> Declared:
+        chosen = (_parameter(key, domains[key], (links or {}).get(key), (start or {}).get(key)) for key in names)
+        plain = Declared(name, support, tuple(chosen), log_density, (), tuple(forms.items()), knowns, about)
+        return dataclasses.replace(plain, atoms=(0.0,) if _has_atom(plain) else ())
+
+    if not isinstance(parameters, Mapping):
+        parameters = _domains_by_trial(_within_budget(declared(dict.fromkeys(names, "real"))))
+    family = _within_budget(declared(parameters))
+    _require_mass_of_one(family)
+    _require_true_forms(family)
+    return _with_starts(family)
+
+
+def family(support: str = "real", **parameters: str) -> Callable[[Callable[..., Any]], Family]:
+    """Declare a family by a function of the response and the parameters that returns the log-density.
+
+    Write it with operators and the functions of NumPy and `scipy.special`. It is called once, and turned
+    into text, so that a fit can be saved. Its name and docstring become the family's.
+
+    >>> @family(support="real", loc="real", scale="positive")
+    ... def gumbel(y, loc, scale):
+    ...     z = (y - loc) / scale
+    ...     return -np.log(scale) - z - np.exp(-z)
+    >>> gumbel
+    <family gumbel(loc, scale)>
+    """
+    if not isinstance(support, str):
+        raise InputError("Give the decorator its arguments, as in @ls.family(support='real', mu='real').")
+
+    def decorate(function: Callable[..., Any]) -> Family:
+        names = list(inspect.signature(function).parameters)[1:]
+        if parameters and set(parameters) != set(names):
+            raise InputError(
+                f"After the response, {function.__name__} takes {listed(names)}, "
+                f"and the decorator gives domains for {listed(parameters)}. Make the two agree."
+            )
+        domains = {key: parameters[key] for key in names} if parameters else names
+        about = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
+        text = traced(function, ["y", *names])
+        return family_from_log_density(text, support, domains, name=function.__name__, about=about)
+
+    return decorate
+
+
+def _parameter_names(text: str, parameters: Any, knowns: tuple[Known, ...], forms: Mapping[str, str]) -> list[str]:
+    used, given = names_in(syntax_tree(text)), [known.name for known in knowns]
+    if parameters is None:
+        free = [name for name in used if name not in ("y", *given) and not is_constant_name(name)]
+        parameters = sorted(free, key=lambda name: name not in ("mu", "loc"))
+    names = list(parameters) if isinstance(parameters, Mapping | list | tuple) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise InputError("parameters gives each name a domain, as in {'mu': 'real', 'sigma': 'positive'}.")
+    if "y" in names or "y" not in used:
+        raise InputError("A log-density is a function of the response, called y, and no parameter may have that name.")
+    if not 0 < len(names) <= MAX_PARAMETERS:
+        raise InputError(f"A family needs from 1 to {MAX_PARAMETERS} parameters, and this one has {len(names)}.")
+    if unused := [name for name in names if name not in used]:
+        raise InputError(f"The log-density does not use {listed(unused)}, so nothing could be learned of it.")
+    taken = [name for name in given if name in _TAKEN or name in names or name == "y"]
+    if taken := taken + [name for name in (*names, *given) if name == "probability" and "quantile" in forms]:
+        raise InputError(f"The name {listed(taken)} already has a meaning here. Choose another.")
+    return names
+
+
+def _parameter(name: str, domain_name: str, link: str | None, start: str | float | None) -> Parameter:
+    domain = domain_named(domain_name)
+    if domain.discrete:
+        raise InputError(f"The parameter {name} cannot be a whole number. If it comes with each row, list it in known.")
+    option = f"{name}_" if name in _TAKEN else name
+    text = start if start is None or isinstance(start, str) else repr(float(start))
+    return Parameter(name, domain.name, link_named(link or domain.link).name, option, text)
+
+
+def _within_budget(family: Declared) -> Declared:
+    """Do the algebra that the checks will need, or refuse a density on which it would seem to hang."""
+    with bounded():
+        likelihood = Members.at(family, _trials(family)).likelihood
+        likelihood.composed(family.log_density)
+        if not family.domain.discrete:
+            on_the_line(likelihood)
+    return family
+
+
+def _has_atom(family: Family) -> bool:
+    """Whether a density that treats 0 apart gives it a probability."""
+    domain, y = family.domain, family.responses[0]
+    tests = [test for test in family.log_density.atoms(sympy.Rel) if set(test.args) == {y, sympy.S.Zero}]
+    is_apart = any(domain.lower == 0 or isinstance(test, sympy.Eq | sympy.Ne) for test in tests)
+    return is_apart and not domain.discrete and bool(domain.contains(0.0))
+
+
+def _trial_values(domain: Domain, place: int) -> Array:
+    """First the plainest value, then others at which a forgotten term shows."""
+    if domain.discrete:
+        return np.minimum([1.0, 4, 7, 10, 3, 12], domain.upper)
+    if np.isfinite(domain.upper):
+        return domain.lower + (domain.upper - domain.lower) * np.append(0.5, np.roll(_TRIALS["span"], place))
+    if np.isfinite(domain.lower):
+        return domain.lower + np.append(1, np.roll(_TRIALS["ray"], place))
+    return np.append(0, np.roll(_TRIALS["line"], place))
+
+
+def _trials(family: Family) -> dict[str, Array]:
+    return {
+        each.name: _trial_values(domain_named(each.domain), place)
+        for place, each in enumerate((*family.parameters, *family.known))
+    }
+
+
+def _domains_by_trial(family: Family) -> dict[str, str]:
+    """The widest domain of each parameter in which the density keeps its mass. `family` has them all real."""
+    base = {key: values[1] for key, values in _trials(family).items()}
+    base |= {p.name: 0.4 + 0.02 * place for place, p in enumerate(family.parameters)}
+    domains = {}
+    for name in (p.name for p in family.parameters):
+        members = Members.at(family, base | {name: [base[name], 2.5, -base[name]]})
+        usual, large, negative = laws.total_mass(members)
+        heights = [laws.log_density(members, np.asarray(y)) for y in (0.3, 1.0, 2.0)]
+        is_even = all(np.isclose(each[0], each[2]) for each in heights)
+        stays = [0 < mass < np.inf and (abs(mass - 1) < 1e-5 or abs(usual - 1) > 1e-5) for mass in (large, negative)]
+        domains[name] = "real" if stays[1] and not is_even else "positive" if stays[0] else "unit"
+    return domains
+
+
+def _require_mass_of_one(family: Family) -> None:
+    trials = _trials(family)
+    masses = laws.total_mass(Members.at(family, trials))
+    verb = "sums" if family.domain.discrete else "integrates"
+    # Where a density is nowhere defined, as with a lower end above the upper one, a fit does not go.
+    if not (masses > 0).any():
+        raise InputError(
+            f"The density {verb} to 0: its logarithm is nowhere finite where y is {family.domain.words}. "
+            "Check the support and the domains of the parameters."
+        )
+    wrong = np.flatnonzero((masses != 0) & ~(np.abs(masses - 1) <= _MASS_TOLERANCE))
+    if not len(wrong):
+        return
+    mass, at = masses[wrong[0]], ", ".join(f"{name} = {values[wrong[0]]:g}" for name, values in trials.items())
+    if not mass < 1e40:
+        found, remedy = "infinity", "Check its sign (a log-density is minus the loss) and the support."
+    elif np.allclose(masses[masses != 0], mass, rtol=1e-6):
+        found, remedy = f"{mass:.9g}", f"Add {-np.log(mass):.12g} to the log-density, or check the support."
+    else:
+        found, remedy = (
+            f"{mass:.9g}",
+            "A term in the parameters, such as -log(sigma), is missing, or a domain is wrong.",
+        )
+    raise InputError(
+        f"The density {verb} to {found}, not 1, at {at}, where y is {family.domain.words}. {remedy} "
+        "To have a loss normalised for you, use family_from_loss."
+    )
+
+
+def _require_true_forms(family: Declared) -> None:
+    if family.forms:
+        for form, error in form_errors(Members.at(family, _trials(family))).items():
+            if not error < 1e-6:
+                raise InputError(f"The stated {form} differs from what the density gives, by {error:.2g}. Correct it.")
+
+
+def _with_starts(family: Declared) -> Declared:
+    """Start a location and a scale from the response's own, in proportion to those of the standard member."""
+    symmetry, starts = symmetry_of(family), {}
+    if symmetry.location is None and symmetry.pivot is None:
+        return family
+    standard = {name: values[0] for name, values in _trials(family).items()}
+    members = Members.at(family, standard)
+    with np.errstate(all="ignore"):
+        centre, spread = float(laws.mean(members)[0]), float(np.sqrt(laws.variance(members)[0]))
+    on_line, has_moments = family.support == "real", np.isfinite([centre, spread]).all()
+    if on_line:
+        scale = f"sd/{spread!r}" if has_moments else "mad"
+    else:
+        scale = f"mean/{centre!r}" if has_moments else "median"
+    if symmetry.location is not None:
+        shift = centre / spread if has_moments and abs(centre) > 1e-9 * spread else 0
+        starts[symmetry.location] = f"mean - {shift!r}*sd" if shift else "mean" if has_moments else "median"
+    if (k := symmetry.pivot) is not None:
+        power = symmetry.powers[k]
+        starts[k] = f"{power}*log({scale})" if symmetry.logarithms[k] else f"({scale})**{power}"
+    parameters = (dataclasses.replace(p, start=p.start or starts.get(k)) for k, p in enumerate(family.parameters))
+    return dataclasses.replace(family, parameters=tuple(parameters))

@@ -5,12 +5,15 @@ from lossmith.api.fitting import fit, fit_arrays
 from lossmith.api.inference import likelihood_ratio_test
 from lossmith.api.result import Fit
 from lossmith.api.storage import load
+from lossmith.api.values import fit_distribution
 from lossmith.assess.scores import Scores
 from lossmith.assess.splits import split
 from lossmith.errors import ConvergenceError, InputError, LossmithError, LossmithWarning, SeparationError
+from lossmith.families.custom import family, family_from_log_density
 from lossmith.families.derivation import Derivation, derive
 from lossmith.families.family import Family
 from lossmith.families.from_loss import explain_loss, family_from_loss
+from lossmith.families.mixture import mixture
 from lossmith.families.nll import nll
 from lossmith.families.registry import hurdle, zero_inflated
 from lossmith.model.bootstrap import Bootstrap
@@ -36,12 +39,16 @@ __all__ = [
     "compare",
     "derive",
     "explain_loss",
+    "family",
+    "family_from_log_density",
     "family_from_loss",
     "fit",
     "fit_arrays",
+    "fit_distribution",
     "hurdle",
     "likelihood_ratio_test",
     "load",
+    "mixture",
     "nll",
     "split",
     "zero_inflated",

@@ -8,11 +8,14 @@ import functools
 import numpy as np
 
 from lossmith.errors import InputError
+from lossmith.families.mixture import Mixture
+from lossmith.families.modifiers import underlying
 from lossmith.model.assembly import assemble as assemble
 from lossmith.model.assembly import model_at
 from lossmith.model.firth import fit_firth
 from lossmith.model.fitted import Model
 from lossmith.model.location import by_least_squares
+from lossmith.model.mixture_fitting import fit_mixture
 from lossmith.model.optimise import optimise
 from lossmith.model.problem import Batch, Problem, prepare
 from lossmith.model.progress import progress
@@ -44,6 +47,8 @@ def fit_problem(problem: Problem) -> Model:
 def fit_setup(setup: Setup) -> Model:
     if setup.problem.recipe.methods.get("penalty") == "firth":
         return fit_firth(setup)
+    if isinstance(underlying(setup.problem.family), Mixture):
+        return fit_mixture(setup)
     settled = by_least_squares(setup)
     if isinstance(settled, Model):
         return settled

@@ -86,14 +86,18 @@ class Rounded(Family):
         widths = iter(p.symbol for p in self.parameters[len(self.base.parameters) :])
         kinks = {switches(self.base)[k]: next(widths) for k in self.kinks}
         cusps = {powers(self.base)[k]: next(widths) for k in self.cusps}
-        density = self.base.log_density.xreplace({power: _soft_power(power, w) for power, w in cusps.items()})
+        branches = [piece for piece in self.base.log_density.atoms(sympy.Piecewise) if _moves_by_row(self.base, sympy.Tuple(*(pair.cond for pair in piece.args)))]
+        soft = {power: _soft_power(power, w, any(b.has(power) for b in branches)) for power, w in cusps.items()}
+        density = self.base.log_density.xreplace(soft)
         return _soft_corners(density, kinks) if kinks else density
 
 
-def _soft_power(power: sympy.Pow, width: sympy.Symbol) -> sympy.Expr:
-    # Staying zero at zero keeps the density continuous where each side has a power of its own.
+def _soft_power(power: sympy.Pow, width: sympy.Symbol, in_branch: bool) -> sympy.Expr:
     square = sympy.Mul(*(factor**2 for factor in sympy.Mul.make_args(power.base)))
-    return (square + width**2) ** (power.exp / 2) - width**power.exp
+    if not in_branch:
+        return (square + width**2) ** (power.exp / 2)
+    # Staying zero at zero keeps the branches joined. It flatters small exponents, unless the rounding is narrow.
+    return square * (square + (width / 10) ** 2) ** (power.exp / 2 - 1)
 
 
 def _soft_corners(density: sympy.Expr, widths: dict[sympy.Expr, sympy.Symbol]) -> sympy.Expr:

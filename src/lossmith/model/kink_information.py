@@ -23,8 +23,6 @@ from lossmith.solvers.curvature import Curvature
 # The half-width of a window in standard errors is this times (rows per coefficient) ** (1/6), so that it shrinks
 # like rows ** (-1/3), the rate that is best for the coverage of intervals (Hall and Sheather, 1988).
 _WINDOW = 1.25
-# Flat windows of these relative widths add up to a triangular one.
-_STAIRS = np.array([1, 3, 5]) / 6
 # The widest window, in median distances from the kink. Laplace noise then gives a row its expected curvature.
 _WIDEST = 2 / np.log(2)
 # Of the rows that the fit put on a kink, about this share would otherwise have lain outside the window.
@@ -110,12 +108,13 @@ def _choose_window(
     weights = np.concatenate([probe.weights for probe in probes])
     usable = np.concatenate(apart) & np.isfinite(distances)
     wide = _WIDEST * median(distances[usable], weights[usable]) if usable.any() else _WIDEST
+    losses = [probe.derivatives(1).loss for probe in probes]
 
     def standard_errors(narrow: float) -> float:
         """How many of its true standard errors a window spans. Rows on a kink have no say."""
         total = 0.0
-        for probe, (errors, noise), rows in zip(probes, scales, apart, strict=True):
-            slope = _slopes(probe, k, np.minimum(narrow * errors, wide * noise), [0.5])[k]
+        for probe, loss, (errors, noise), rows in zip(probes, losses, scales, apart, strict=True):
+            slope = _slopes(probe, loss, k, np.minimum(narrow * errors, wide * noise))[k]
             total += float((probe.weights * slope * errors**2) @ rows)
         return narrow * total * count / weights.sum() / size
 
@@ -134,13 +133,13 @@ def _rough_sums(window: _Window, typical: float, probe: Probe) -> tuple[Array, A
     return products, gram, float(probe.weights @ on_kink)
 
 
-def _slopes(probe: Probe, k: int, widths: Array, stairs: Sequence[float] | Array) -> dict[int, Array]:
-    """The change in each row's gradient, per unit of predictor k, averaged over a window."""
-    changes = dict.fromkeys(probe.loss.likelihood.free, 0.0)
-    for stair in stairs:
-        above, below = (probe.moved(k, sign * stair * widths).derivatives(1).gradient for sign in (1, -1))
-        changes = {b: change + above[b] - below[b] for b, change in changes.items()}
-    slopes = {b: change / (2 * sum(stairs) * widths) for b, change in changes.items()}
+def _slopes(probe: Probe, loss: Array, k: int, widths: Array) -> dict[int, Array]:
+    """The change in each row's gradient, per unit of predictor k, averaged over a window. `loss` is the row's own."""
+    above, below = probe.moved(k, widths).derivatives(1), probe.moved(k, -widths).derivatives(1)
+    slopes = {b: (above.gradient[b] - below.gradient[b]) / (2 * widths) for b in above.gradient}
+    # The second difference of the loss averages over a triangle, which is steadier, unless rounding swamps it.
+    bend = above.loss + below.loss - 2 * loss
+    slopes[k] = np.where(np.abs(bend) > 1e-12 * np.abs(loss), bend / widths**2, slopes[k])
     return {b: np.where(np.isfinite(slope), slope, 0) for b, slope in slopes.items()}
 
 
@@ -151,16 +150,15 @@ def _sums(windows: Sequence[_Window], probe: Probe) -> tuple[Array, Array]:
     products = {(a, b): found.gradient[a] * found.gradient[b] for a, b in pairs}
     for window in windows:
         k, (errors, noise) = window.k, window.scales(probe)
-        slopes = _slopes(probe, k, np.minimum(window.narrow * errors, window.wide * noise), _STAIRS)
+        slopes = _slopes(probe, found.loss, k, np.minimum(window.narrow * errors, window.wide * noise))
         if len(rows := np.flatnonzero(window.on_kink(probe))):
             on, widest = probe.take(rows), window.wide * noise[rows]
-            for b, slope in _slopes(on, k, widest, _STAIRS).items():
+            for b, slope in _slopes(on, found.loss[rows], k, widest).items():
                 slopes[b][rows] += window.placed * (slope - slopes[b][rows])
-            # Such a row is on neither side. It counts as a mixture of the two in which its gradient averages zero.
+            # Such a row is on neither side. It is as likely to have come from one as from the other.
             above, below = (on.moved(k, sign * widest / 6).derivatives(1).gradient[k] for sign in (1, -1))
-            for pair in (pair for pair in products if k in pair):
-                products[pair][rows] = np.nan_to_num(np.abs(above * below)) if pair == (k, k) else 0
-                if pair in hessian and pair != (k, k):
-                    hessian[pair][rows] = 0
-        hessian |= {(k, b): slopes[b] for b in moving if b >= k}
+            for pair, line in (*products.items(), *found.hessian.items()):
+                line[rows] = 0 if k in pair else np.nan_to_num(line[rows], posinf=0, neginf=0)
+            products[k, k][rows] = np.nan_to_num((above**2 + below**2) / 2)
+        hessian |= {(min(k, b), max(k, b)): slopes[b] for b in slopes if b >= k or b not in moving}
     return probe.pulled_back({}, hessian)[1], probe.pulled_back({}, products)[1]

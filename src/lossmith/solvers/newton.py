@@ -21,6 +21,7 @@ SETTLED, DRIFTING = 0.05, 0.3
 _NEARLY_SINGULAR = 1e-11
 
 
+@np.errstate(over="ignore", invalid="ignore")  # a run to infinity ends in a status, not in warnings
 def minimise(
     objective: Objective,
     start: Array,

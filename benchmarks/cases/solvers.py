@@ -28,7 +28,9 @@ def quantile_race(quantile, only):
         timed = f"if (!exists('X')) X <<- cbind(1, as.matrix(d[-11])); rq.fit(X, d$y, {quantile}, '{method}')"
         score = f"{{ r <- d$y - X %*% fit$coefficients; mean(r * ({quantile} - (r < 0))) }}"
         peers[f"R quantreg {method}"] = in_r(table, timed, score, ["quantreg"])
-    ours = Entrant(lambda: ls.fit_arrays(X, y, **family), lambda fit: pinball(np.array([*fit.coefficients["mu"].values()])))
+    ours = Entrant(
+        lambda: ls.fit_arrays(X, y, **family), lambda fit: pinball(np.array([*fit.coefficients["mu"].values()]))
+    )
     return Race(ours, {name: peer for name, peer in peers.items() if only in name}, input_bytes=X.nbytes)
 
 

@@ -16,43 +16,49 @@ _INEQUALITIES = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
 @functools.lru_cache(maxsize=256)
 def switches(family: Family) -> tuple[sympy.Expr, ...]:
     """Expressions in a row's data and the parameters, at whose zeros the density may have a kink."""
+    return tuple(each for each in _switches_in(family.log_density) if _moves_by_row(family, each))
+
+
+def nested(family: Family, index: int) -> set[int]:
+    """The positions of the switches that lie inside one, as z does in abs(z) - 1."""
+    inner = _switches_in(switches(family)[index])
+    return {k for k, switch in enumerate(switches(family)) if switch in inner}
+
+
+def _switches_in(expression: sympy.Expr) -> list[sympy.Expr]:
     found = []
-    for part in _parts(family):
+    parts = expression.atoms(sympy.Abs, sympy.sign, sympy.Max, sympy.Min, *_INEQUALITIES)
+    for part in sorted(parts, key=sympy.default_sort_key):
         if isinstance(part, sympy.Abs | sympy.sign):
             found.append(part.args[0])
         elif isinstance(part, _INEQUALITIES):
             found.append(part.lhs - part.rhs)
-        elif isinstance(part, sympy.Max | sympy.Min):
+        else:
             found += [a - b for k, a in enumerate(part.args) for b in part.args[k + 1 :]]
-    return tuple(dict.fromkeys(_bare(each) for each in found if _moves_by_row(family, each)))
+    return list(dict.fromkeys(_bare(each)[0] for each in found))
 
 
 @functools.lru_cache(maxsize=256)
 def powers(family: Family) -> tuple[sympy.Pow, ...]:
     """The powers that have unbounded curvature wherever their base reaches zero."""
-    return tuple(
+    found = (
         part
-        for part in _parts(family)
-        if part.is_Pow
-        and _moves_by_row(family, part.base)
-        and not (part.base.is_positive or part.exp.is_integer or (part.exp - 2).is_nonnegative)
+        for part in family.log_density.atoms(sympy.Pow)
+        if not (part.exp.is_integer or part.base.is_positive or (part.exp - 2).is_nonnegative)
     )
-
-
-def _parts(family: Family) -> list[sympy.Basic]:
-    parts = family.log_density.atoms(sympy.Abs, sympy.sign, sympy.Max, sympy.Min, sympy.Pow, *_INEQUALITIES)
-    return sorted((part for part in parts if not part.is_Pow or not part.exp.is_integer), key=sympy.default_sort_key)
+    return tuple(sorted((part for part in found if _moves_by_row(family, part.base)), key=sympy.default_sort_key))
 
 
 def _moves_by_row(family: Family, expression: sympy.Expr) -> bool:
     return expression.has(*family.data_symbols) and expression.has(*(p.symbol for p in family.parameters))
 
 
-def _bare(expression: sympy.Expr) -> sympy.Expr:
-    """The factors that can change sign: y - mu is linear in the coefficients where (y - mu) / sigma is not."""
+def _bare(expression: sympy.Expr) -> tuple[sympy.Expr, int]:
+    """The factors that can change sign, and the sign of the rest. y - mu is linear where (y - mu)/sigma is not."""
     factors = sympy.Mul.make_args(sympy.factor_terms(expression))
     bare = sympy.Mul(*(factor for factor in factors if not (factor.is_positive or factor.is_negative)))
-    return -bare if bare.could_extract_minus_sign() else bare
+    sign = (-1) ** sum(bool(factor.is_negative) for factor in factors)
+    return (-bare, -sign) if bare.could_extract_minus_sign() else (bare, sign)
 
 
 @record("rounded_family")
@@ -86,7 +92,11 @@ class Rounded(Family):
         widths = iter(p.symbol for p in self.parameters[len(self.base.parameters) :])
         kinks = {switches(self.base)[k]: next(widths) for k in self.kinks}
         cusps = {powers(self.base)[k]: next(widths) for k in self.cusps}
-        branches = [piece for piece in self.base.log_density.atoms(sympy.Piecewise) if _moves_by_row(self.base, sympy.Tuple(*(pair.cond for pair in piece.args)))]
+        branches = [
+            piece
+            for piece in self.base.log_density.atoms(sympy.Piecewise)
+            if _moves_by_row(self.base, sympy.Tuple(*(pair.cond for pair in piece.args)))
+        ]
         soft = {power: _soft_power(power, w, any(b.has(power) for b in branches)) for power, w in cusps.items()}
         density = self.base.log_density.xreplace(soft)
         return _soft_corners(density, kinks) if kinks else density
@@ -103,10 +113,10 @@ def _soft_power(power: sympy.Pow, width: sympy.Symbol, in_branch: bool) -> sympy
 def _soft_corners(density: sympy.Expr, widths: dict[sympy.Expr, sympy.Symbol]) -> sympy.Expr:
     def side(u: sympy.Expr) -> sympy.Expr | None:
         """A smooth sign of u, such that u times it is convex."""
-        if (bare := _bare(u)) not in widths:
+        bare, sign = _bare(u)
+        if bare not in widths:
             return None
-        factor = sympy.factor_terms(u) / sympy.factor_terms(bare)
-        return sympy.sign(factor) * bare / (sympy.sqrt(bare**2 + widths[bare] ** 2) + widths[bare])
+        return sign * visit(bare) / (sympy.sqrt(visit(bare) ** 2 + widths[bare] ** 2) + widths[bare])
 
     def blend(u: sympy.Expr, above: sympy.Expr, below: sympy.Expr) -> sympy.Expr | None:
         sign = side(u)

@@ -37,15 +37,29 @@ def minimise(
     kinks = RowKinks(objective, corners.kinks)
     if corners.kinks and objective.rows > _ALL_NEAR_ROWS:
         if pilot is not None and pilot is not objective:
-            rough = minimise(pilot, corners, view, start, 1.0)
-            values = [Viewed(objective, view).evaluate(point, 0).value for point in (rough.point, start)]
-            start = rough.point if rough.succeeded and values[0] <= values[1] else start
+            start = _from_pilot(objective, pilot, corners, view, start)
         smoothed = _Smoothed(objective, pilot or objective, corners.kinks)
         start = newton.minimise(Viewed(smoothed, view), start, tolerance=0.05 * len(start), steps=8, rough=True).point
         if smoothed.parts is not None and np.isfinite(smoothed.parts).all():
             covariance = Curvature(information(*smoothed.parts)).inverse()
             kinks = RowKinks(objective, corners.kinks, smoothed.metric, covariance)
     return kinked.minimise(Viewed(objective, view), viewed_kinks(kinks, view), start, tolerance=tolerance)
+
+
+def _from_pilot(
+    objective: LikelihoodObjective, pilot: LikelihoodObjective, corners: Corners, view: View, start: Array
+) -> Array:
+    """The pilot's optimum, unless the other rows find it worse than the start."""
+    if pilot.rows > _ALL_NEAR_ROWS:
+        found = minimise(pilot, corners, view, start, 1.0)
+    else:
+        kinks = viewed_kinks(RowKinks(pilot, corners.kinks), view)
+        found = kinked.minimise(Viewed(pilot, view), kinks, start, tolerance=len(start), steps=30, rough=True)
+    whole = Viewed(objective, view)
+    value = whole.evaluate(found.point, 1).value
+    is_plausible = value / objective.weight <= found.value / pilot.weight + 0.5
+    is_better = is_plausible or value <= whole.evaluate(start, 0).value
+    return found.point if found.succeeded and is_better else start
 
 
 def with_information(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,9 +80,14 @@ class _Window:
     placed: float = 1.0
 
     def scales(self, probe: Probe) -> tuple[Array, Array]:
-        moves = (probe.design(self.k) @ self.directions).reshape(probe.batch.rows, 2, -1)
-        errors, unit = np.sqrt(np.einsum("ikj,ikj->ki", moves, moves))
+        squares = probe.squared_moves(self.k, self.directions)
+        errors, unit = (np.sqrt(half.sum(axis=0)) for half in np.split(squares, 2))
         return errors, np.where(unit > 0, errors / unit, 0)
+
+    def may_reach_kink(self, probe: Probe) -> Array:
+        """Elsewhere a row's own Hessian will do. The margin is for curved switches and for the flanks of cusps."""
+        variances = probe.squared_moves(self.k, np.split(self.directions, 2, axis=1)[0]).sum(axis=0)
+        return probe.distance(self.switches, self.k) ** 2 <= (2 * self.narrow) ** 2 * variances + self.touching**2
 
     def on_kink(self, probe: Probe) -> Array:
         return probe.distance(self.switches, self.k) <= self.touching + 64 * probe.blur(self.k)
@@ -118,12 +123,22 @@ def _choose_window(
             total += float((probe.weights * slope * errors**2) @ rows)
         return narrow * total * count / weights.sum() / size
 
-    wanted, low, high = _WINDOW * (count / size) ** (1 / 6), -np.log(count) - 5, np.log(count) + 5
-    for _ in range(10):
-        middle = (low + high) / 2
-        low, high = (low, middle) if standard_errors(wide * np.exp(middle)) >= wanted else (middle, high)
+    narrow = _solve(standard_errors, _WINDOW * (count / size) ** (1 / 6), wide, 100 * count)
     placed = _EXCESS * min(1, size / (factor * tied)) if tied else 0
-    return _Window(k, switches, window.directions, window.touching, wide * np.exp(high), wide, placed)
+    return _Window(k, switches, window.directions, window.touching, narrow, wide, placed)
+
+
+def _solve(function: Callable[[float], float], wanted: float, guess: float, span: float) -> float:
+    """Where a function that is roughly proportional to its argument reaches `wanted`, within `span` times `guess`."""
+    low, high = guess / span, guess * span
+    for attempt in range(14):
+        found = function(guess)
+        if abs(found - wanted) < 0.05 * wanted:
+            return guess
+        low, high = (low, guess) if found >= wanted else (guess, high)
+        proportional = guess * wanted / found if found > 0 else 4 * guess
+        guess = proportional if attempt < 5 and low < proportional < high else float(np.sqrt(low * high))
+    return high
 
 
 def _rough_sums(window: _Window, typical: float, probe: Probe) -> tuple[Array, Array, float]:
@@ -140,25 +155,33 @@ def _slopes(probe: Probe, loss: Array, k: int, widths: Array) -> dict[int, Array
     # The second difference of the loss averages over a triangle, which is steadier, unless rounding swamps it.
     bend = above.loss + below.loss - 2 * loss
     slopes[k] = np.where(np.abs(bend) > 1e-12 * np.abs(loss), bend / widths**2, slopes[k])
-    return {b: np.where(np.isfinite(slope), slope, 0) for b, slope in slopes.items()}
+    for slope in slopes.values():
+        slope[~np.isfinite(slope)] = 0
+    return slopes
 
 
 def _sums(windows: Sequence[_Window], probe: Probe) -> tuple[Array, Array]:
     found, moving = probe.derivatives(2), [window.k for window in windows]
-    hessian: dict[Pair, Array] = dict(found.hessian)
     pairs = itertools.combinations_with_replacement(found.gradient, 2)
     products = {(a, b): found.gradient[a] * found.gradient[b] for a, b in pairs}
+    close = np.flatnonzero(functools.reduce(np.logical_or, (window.may_reach_kink(probe) for window in windows)))
+    if not len(close):
+        return probe.pulled_back({}, found.hessian)[1], probe.pulled_back({}, products)[1]
+    near, loss, smoothed = probe.take(close), found.loss[close], dict[Pair, Array]()
     for window in windows:
-        k, (errors, noise) = window.k, window.scales(probe)
-        slopes = _slopes(probe, found.loss, k, np.minimum(window.narrow * errors, window.wide * noise))
-        if len(rows := np.flatnonzero(window.on_kink(probe))):
-            on, widest = probe.take(rows), window.wide * noise[rows]
-            for b, slope in _slopes(on, found.loss[rows], k, widest).items():
+        k, (errors, noise) = window.k, window.scales(near)
+        slopes = _slopes(near, loss, k, np.minimum(window.narrow * errors, window.wide * noise))
+        if len(rows := np.flatnonzero(window.on_kink(near))):
+            on, widest, places = near.take(rows), window.wide * noise[rows], close[rows]
+            for b, slope in _slopes(on, loss[rows], k, widest).items():
                 slopes[b][rows] += window.placed * (slope - slopes[b][rows])
+            for pair, line in (*products.items(), *found.hessian.items()):
+                line[places] = np.where(np.isfinite(line[places]) & (k not in pair), line[places], 0)
             # Such a row is on neither side. It is as likely to have come from one as from the other.
             above, below = (on.moved(k, sign * widest / 6).derivatives(1).gradient[k] for sign in (1, -1))
-            for pair, line in (*products.items(), *found.hessian.items()):
-                line[rows] = 0 if k in pair else np.nan_to_num(line[rows], posinf=0, neginf=0)
-            products[k, k][rows] = np.nan_to_num((above**2 + below**2) / 2)
-        hessian |= {(min(k, b), max(k, b)): slopes[b] for b in slopes if b >= k or b not in moving}
-    return probe.pulled_back({}, hessian)[1], probe.pulled_back({}, products)[1]
+            products[k, k][places] = np.nan_to_num((above**2 + below**2) / 2)
+        smoothed |= {(min(k, b), max(k, b)): slopes[b] for b in slopes if b >= k or b not in moving}
+    for pair in smoothed.keys() & found.hessian.keys():
+        found.hessian[pair][close] = 0
+    hessian = probe.pulled_back({}, found.hessian)[1] + near.pulled_back({}, smoothed)[1]
+    return hessian, probe.pulled_back({}, products)[1]

@@ -15,7 +15,7 @@ from lossmith.algebra.emit import evaluate
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.switches import Rounded, powers
+from lossmith.families.switches import Rounded, nested, powers
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.probe import Probe, Switch, switches_of
 
@@ -112,7 +112,10 @@ def _base(probe: Probe, index: int) -> Array:
 
 def rounded(objective: LikelihoodObjective, point: Array, share: float) -> LikelihoodObjective:
     """A smooth stand-in: each corner is rounded over `share` of the rows' typical distance from it at `point`."""
-    corners = find_corners(objective, point)
+    corners, likelihood = find_corners(objective, point), objective.loss.likelihood
+    # Rounding a corner can lay bare one that it hid.
+    chosen = {index for kink in corners.kinks for index in (kink.index, *nested(likelihood.family, kink.index))}
+    corners = Corners(tuple(each for each in switches_of(likelihood) if each.index in chosen), corners.cusps)
     return with_widths(objective, corners, share * typical_widths(objective, point, corners))
 
 

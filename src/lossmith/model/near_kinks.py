@@ -47,19 +47,19 @@ class RowKinks:
             }
         if self.covariance is None or widening > 2**12:
             return NearRows(objective, objective.batches.total(lambda batch: [batch]), typical)
-        directions = _RADIUS * widening * spread_directions(self.covariance, 8)
+        spans = objective.loss.hypothesis.spans
+        moving = {k: spans[k] for kink in self.kinks for k in kink.moving}
+        directions = {k: _RADIUS * widening * spread_directions(self.covariance[s, s], 8) for k, s in moving.items()}
         split = objective.batches.map(functools.partial(self._split, point, directions))
         near = split.total(lambda batch: [batch.near])  # type: ignore[attr-defined]
         return NearRows(objective, near, typical, LikelihoodObjective(objective.loss, split), self.metric)
 
-    def _split(self, point: Array, directions: Array, batch: Batch) -> Batch:
-        spans = self.objective.loss.hypothesis.spans
-
+    def _split(self, point: Array, directions: dict[int, Array], batch: Batch) -> Batch:
         def near(probe: Probe) -> list[Array]:
-            moves = {k: probe.design(k) @ directions[spans[k]] for k in {k for kink in self.kinks for k in kink.moving}}
+            variances = {k: probe.squared_moves(k, steps).sum(axis=0) for k, steps in directions.items()}
             found = np.zeros(probe.batch.rows, dtype=bool)
             for value, slopes in map(probe.switch, self.kinks):
-                variance = sum(slope**2 * np.einsum("ij,ij->i", moves[k], moves[k]) for k, slope in slopes.items())
+                variance = sum(slope**2 * variances[k] for k, slope in slopes.items())
                 found |= value**2 <= variance
             return [found]
 

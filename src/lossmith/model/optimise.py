@@ -21,7 +21,8 @@ _GROWTH, _FEW_COEFFICIENTS = 16, 16
 # Squared distances from the optimum, in standard errors, from which one last Newton step is enough.
 _SMALL_TOLERANCE, _LARGE_TOLERANCE = 1e-12, 1e-7
 # Where a sample represents every column, every coefficient rests on many rows and the loss is nearly quadratic.
-_REPRESENTED_TOLERANCE = 1e-5
+# The last step then moves the predictors by about 1e-4, and leaves under 1e-5 of a standard error.
+_TOLERANCE_PER_ROW, _MOST_TOLERANCE = 4e-9, 4e-3
 # A sample's optimum is itself several standard errors from the true one.
 _ROUGH_TOLERANCE = 0.5
 
@@ -36,7 +37,9 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
     warm = _first_predictor_alone(pilot, start)
     if pilot is objective:
         return newton.minimise(objective, warm, tolerance=tolerance)
-    tolerance = _REPRESENTED_TOLERANCE if objective.loss.compiled else _LARGE_TOLERANCE
+    tolerance = (
+        min(_TOLERANCE_PER_ROW * objective.rows, _MOST_TOLERANCE) if objective.loss.compiled else _LARGE_TOLERANCE
+    )
     sample, rough = pilot, _rough(pilot, warm)
     if objective.rows // _GROWTH >= 3 * pilot.rows:
         sample = objective.sample(objective.rows // _GROWTH)

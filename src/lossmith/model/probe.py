@@ -16,8 +16,8 @@ from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.switches import switches
-from lossmith.hypotheses.design import Design
-from lossmith.kernels.kernel import MAX_CHUNK_ROWS, kernel_for
+from lossmith.hypotheses.design import Design, Ones
+from lossmith.kernels.kernel import kernel_for
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
 from lossmith.tables.batches import add
@@ -26,7 +26,7 @@ from lossmith.threads import chunks, over_spans
 T = TypeVar("T")
 Pair = tuple[int, int]
 
-_PIECE_ROWS, _LEAST_COMPILED_ROWS = 16_384, 1_000
+_PIECE_ROWS = 20_000
 _EPS = float(np.finfo(float).eps)
 
 
@@ -105,16 +105,28 @@ class Probe:
         """The slopes of predictor k in its coefficients."""
         return self.batch.designs[self.loss.hypothesis.used[k]]
 
+    def squared_moves(self, k: int, directions: Array) -> Array:
+        """The squares of the changes in predictor k: a line per column of `directions`, a column per row."""
+        design = self.design(k)
+        stored, level, parts = design.stored(directions), np.zeros(directions.shape[1]), []
+        for block, span in zip(design.blocks, design.spans, strict=True):
+            if isinstance(block, Ones):
+                level += stored[span.start]
+            else:
+                parts.append(stored[span].T @ block.T)
+        moves = functools.reduce(np.add, parts) if parts else np.zeros((len(level), design.rows))
+        moves += level[:, None]
+        return np.square(moves, out=moves)
+
     def derivatives(self, order: int) -> Derivatives:
         rows, likelihood = self.batch.rows, self.loss.likelihood
-        compiled = self.loss.compiled and _LEAST_COMPILED_ROWS <= rows <= MAX_CHUNK_ROWS
-        kernel = kernel_for(likelihood, tuple(len(values) == 1 for values in self.predictors), order, compiled)
+        kernel = kernel_for(likelihood, tuple(len(values) == 1 for values in self.predictors), order, False)
         sheet = kernel.sheet(rows)
         for line, values in zip((*sheet.data, *sheet.predictors), (*self.batch.data, *self.predictors), strict=True):
             line[: len(values)] = values
         kernel.run(sheet, rows)
-        gradient = dict(zip(likelihood.free, sheet.gradient[:, :rows], strict=False))
-        return Derivatives(sheet.loss[:rows], gradient, dict(zip(kernel.pairs, sheet.hessian[:, :rows], strict=True)))
+        gradient = dict(zip(likelihood.free, sheet.gradient, strict=False))
+        return Derivatives(sheet.loss, gradient, dict(zip(kernel.pairs, sheet.hessian, strict=True)))
 
     def switch(self, switch: Switch) -> tuple[Array, dict[int, Array]]:
         """The switch by row, and its slopes by predictor, each of which may be a single value."""
@@ -170,7 +182,7 @@ def over_pieces(loss: RowLoss, point: Array, work: Callable[[Probe], T], batch: 
     """The sum of `work` over pieces of a batch that are small enough to stay in cache."""
 
     def piece(rows: slice) -> T:
-        part = batch if rows.stop - rows.start == batch.rows else batch.take(np.arange(rows.start, rows.stop))
+        part = batch if rows.stop - rows.start == batch.rows else _sliced(batch, rows)
         with np.errstate(all="ignore"):
             return work(Probe.at(loss, point, part))
 
@@ -178,4 +190,18 @@ def over_pieces(loss: RowLoss, point: Array, work: Callable[[Probe], T], batch: 
         count = -((span.start - span.stop) // _PIECE_ROWS)
         return functools.reduce(add, map(piece, chunks(span, -((span.start - span.stop) // count))))
 
-    return functools.reduce(add, over_spans(over, batch.rows, batch.rows > 2 * _PIECE_ROWS))
+    return functools.reduce(add, over_spans(over, batch.rows, batch.rows > 4 * _PIECE_ROWS))
+
+
+def _sliced(batch: Batch, rows: slice) -> Batch:
+    """Consecutive rows, copied only where a view of them would not be contiguous."""
+
+    def block(whole: Any) -> Any:
+        if isinstance(whole, Ones):
+            return Ones(rows.stop - rows.start)
+        is_by_column = isinstance(whole, np.ndarray) and not whole.flags.c_contiguous
+        return np.asfortranarray(whole[rows]) if is_by_column else whole[rows]
+
+    weights, offset = (None if values is None else values[rows] for values in (batch.weights, batch.offset))
+    designs = tuple(Design(tuple(map(block, d.blocks)), d.columns, rows.stop - rows.start) for d in batch.designs)
+    return Batch(tuple(values[rows] for values in batch.data), weights, offset, designs)

@@ -50,15 +50,18 @@ class _Proposal:
 
 
 def minimise(
-    objective: Objective, kinks: Kinks, start: Array, *, tolerance: float = 1e-12, steps: int = 300
+    objective: Objective, kinks: Kinks, start: Array, *, tolerance: float = 1e-12, steps: int = 300, rough: bool = False
 ) -> Solution:
-    """Minimise until a step would gain less than `tolerance`. The solution has no curvature."""
+    """Minimise until a step would gain less than `tolerance`. A `rough` run does not look into boundaries.
+
+    The solution has no curvature.
+    """
     point, step, history = start, np.zeros_like(start), [objective.evaluate(start, 0).value]
     if not np.isfinite(history[0]):
         return Solution(point, history[0], Stop.BAD_START, tuple(history), step)
     unit, widening, radius, level_steps = min(objective.weight / objective.rows, 1), 1.0, FIRST_REACH, 0
     near, last, stop = kinks(point, widening), None, Stop.STEP_LIMIT
-    damping = _LEAST_DAMPING if near.metric is None else _WARY_DAMPING
+    damping = _LEAST_DAMPING if near.metric is None else _WARY_DAMPING / 100
     for _ in range(steps):
         proposal = _propose(near, point, last, damping)
         # A scale that has sunk to the rounding of the residuals is on its way to zero.
@@ -73,8 +76,10 @@ def minimise(
         blur = 4 * float(proposal.blur[proposal.minimum.at_zero].sum())
         noise, undamped, drift = rounding(objective, history[-1]) + blur, gain * max(damping, 1), objective.drift(step)
         level_steps = level_steps + 1 if undamped <= noise else 0
-        if level_steps > 4 or (undamped <= tolerance * min(unit, proposal.typical) + blur and drift < SETTLED):
-            stop = Stop.BOUNDARY if drift > DRIFTING else Stop.CONVERGED
+        if level_steps > 4 or (
+            undamped <= tolerance * min(unit, 1e3 * proposal.typical) + blur and (rough or drift < SETTLED)
+        ):
+            stop = Stop.BOUNDARY if drift > DRIFTING and not rough else Stop.CONVERGED
             if (value := objective.evaluate(point + step, 0).value) <= history[-1] + noise:
                 point = point + step
                 history.append(value)

@@ -17,7 +17,7 @@ from lossmith.solvers.objective import Evaluation, Objective, Solution, Stop
 
 FIRST_REACH = 3.0
 # Near an optimum the next step hardly moves any row. Near a boundary it moves some by about 1, for ever.
-SETTLED, DRIFTING = 0.05, 0.3
+SETTLED, DRIFTING = 0.2, 0.3
 _NEARLY_SINGULAR = 1e-11
 
 

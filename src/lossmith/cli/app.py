@@ -1,6 +1,9 @@
 """The commands put together, and the way that every one of them ends."""
 
+import gc
+import importlib
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,6 +21,16 @@ from lossmith.cli.output import complain
 from lossmith.cli.predict import predict
 from lossmith.errors import LossmithError, LossmithWarning
 
+
+def _load_library() -> None:
+    """Import the library with the garbage collector held off, which saves a small fit a fifth of its time."""
+    if "numpy" not in sys.modules:  # else this is not a process of our own
+        gc.disable()
+        importlib.import_module("lossmith.api.public")
+        gc.freeze()
+        gc.enable()
+
+
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,7 +38,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
 )
 for command in (fit, predict, evaluate, compare, derive, families):
-    app.command()(with_groups(command))
+    app.command()(with_groups(command, before=_load_library))
 
 
 @app.callback(invoke_without_command=True)

@@ -59,7 +59,7 @@ def compare(
     folds: Annotated[int | None, option("Scores", "COUNT", "Of the cross-validation; 5 if not given.")] = None,
     group: Annotated[str | None, option("Scores", "COLUMN", "Rows with the same value stay in one fold.")] = None,
     time: Annotated[str | None, option("Scores", "COLUMN", "Score each fold by a fit to earlier rows.")] = None,
-    seed: Annotated[int | None, option("Scores", "NUMBER", "For the folds.")] = None,
+    seed: Annotated[int | None, option("Scores", "NUMBER", "For the folds.", min=0)] = None,
     level: Level = None,
     save: Annotated[str | None, option("Results", "PATH", "Save the chosen model, fitted to all rows.")] = None,
     report: Report = None,

@@ -8,7 +8,7 @@ import lossmith as ls
 from lossmith.cli.modelling import Own
 from lossmith.cli.options import Parameters, items, option
 from lossmith.cli.output import AsJson, present, show, show_json
-from lossmith.errors import InputError, unknown
+from lossmith.errors import InputError, listed, unknown
 
 _FORMATS = ("text", "latex", "markdown", "html")
 
@@ -55,30 +55,23 @@ def families(
     as_json: AsJson = False,
 ) -> None:
     """List the families: support, parameters, implied loss and when to use each."""
-    from lossmith.families.registry import family_named, registered_families
+    from lossmith.families.listing import MODIFIERS_NOTE, catalogue_rows
+    from lossmith.families.registry import family_named
 
-    described = [_described(family) for family in (map(family_named, names) if names else registered_families())]
+    chosen = {family_named(name).name for name in names or []}
+    rows = [row for row in catalogue_rows() if not chosen or row["name"] in chosen]
+    if modified := chosen - {row["name"] for row in rows}:
+        raise InputError(f"{listed(sorted(modified))} is made from another family. See 'lossmith derive' for its loss.")
     if as_json:
-        show_json(described)
+        show_json(rows)
         return
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table("family", "response", "implied loss", "use it for", box=None, padding=(0, 2, 1, 0), pad_edge=False)
-    table.columns[0].no_wrap = True
-    for row in described:
-        heading = Text.assemble((row["name"], "bold"), f"\n({', '.join(row['parameters'])})")
-        table.add_row(heading, *(Text(row[key]) for key in ("support", "loss", "about")))
-    Console().print(table)
-
-
-def _described(family: "ls.Family") -> dict[str, Any]:
-    return {
-        "name": family.name,
-        "support": family.support,
-        "parameters": family.options,
-        "links": {p.option: p.link for p in family.parameters if p.option},
-        "loss": ls.derive(family).name,
-        "about": family.about,
-    }
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        aliases = f" (also {', '.join(row['aliases'])})" if row["aliases"] else ""
+        facts = f"response: {row['support']}\nparameters: {row['parameters']}\nloss: {row['loss']}"
+        table.add_row(Text(row["name"], "bold"), Text.assemble(row["use"], aliases, "\n", (facts, "dim"), "\n"))
+    Console().print(table, Text(MODIFIERS_NOTE))

@@ -35,7 +35,7 @@ def fit(
     *,
     noise: Noise,
     parameters: Parameters,
-    seed: Annotated[int | None, option("Model", "NUMBER", "For all that is random: splits, folds, restarts.")] = None,
+    seed: Annotated[int | None, option("Model", "NUMBER", "For all that is random, such as a split.", min=0)] = None,
     rows: Rows,
     errors: Annotated[str | None, option("Results", "KIND", "Standard errors: observed, robust, HC1 or HC3.")] = None,
     cluster: Annotated[str | None, option("Results", "COLUMN", "Standard errors for groups of dependent rows.")] = None,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+def with_groups(command: Callable[..., None], before: Callable[[], None]) -> Callable[..., None]:
     """The command as Typer wants it: each parameter that is a dataclass is spread into its fields."""
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
@@ -21,6 +21,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         for name, group in groups.items():
             given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
+        before()
         command(**given)
 
     run.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]

@@ -16,9 +16,11 @@ File = Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, Parquet or 
 Formula = Annotated[str, typer.Argument(metavar="FORMULA", help='Such as "rent ~ area + district".')]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A file written by `lossmith fit --save`.")]
 
+_NOT_PARAMETERS = {"family", "formula", "table", "families", "estimate", "penalty", "solver", "hypothesis", "seed"}
 
-def option(panel: str, metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+def option(panel: str, metavar: str, text: str, *names: str, **checks: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **checks)
 
 
 def switch(panel: str, name: str, text: str) -> Any:
@@ -80,6 +82,8 @@ class Parameters:
 
     def arguments(self) -> dict[str, Any]:
         named = pairs("--set", '"kappa=~ x"', self.set_ or [])
+        for name in named.keys() & _NOT_PARAMETERS:
+            raise InputError(f"--set is for the parameters of a family, and {name} is not one. Try --{name}.")
         given = given_only(sigma=self.sigma, nu=self.nu, tau=self.tau) | named
         return {name: number_or_text(text) for name, text in given.items()} | given_only(quantile=self.quantile)
 

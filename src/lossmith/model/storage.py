@@ -64,7 +64,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     except MemoryError:
         raise
     except Exception as error:  # values of the right types can contradict each other in any number of ways
-        reason = str(error).rstrip(".") if isinstance(error, Malformed | InputError) else "its parts do not agree"
+        reason = str(error).rstrip(".?") if isinstance(error, Malformed | InputError) else "its parts do not agree"
         newer = "" if document["lossmith"] == lossmith.__version__ else ", or needs a newer lossmith"
         raise InputError(f"{name} is damaged{newer}: {reason:.300}. {_REMEDY}") from error
     return model

@@ -19,6 +19,7 @@ from lossmith.tables.columns import Codes, Labels, Level, Numbers, as_days
 from lossmith.tables.disguises import CURRENCIES, NUMBER, disguised_numbers, first_of
 from lossmith.tables.files import File, flag
 from lossmith.tables.wanted import folded
+from lossmith.threads import over_spans
 
 _ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!", "#NV")
 MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N", *_ERRORS)
@@ -31,6 +32,8 @@ _DAY_AND_MONTH = rf"(?i:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?:\d\d?[a-z.]
 _DATE = rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|{_DAY_AND_MONTH},?[ -]\d{{4}}){_TIME}"
 _DATE_WITHOUT_CENTURY = rf"(?:\d\d?/\d\d?/|\d\d[-.]\d\d[-.]|{_DAY_AND_MONTH},?[ -])\d\d{_TIME}"
 _EITHER_ORDER = re.compile(r"(\d\d?)([-/.])(\d\d?)[-/.]\d{4}")
+# No factor may have so many levels.
+_MOST_COMPARED = 20_000
 
 Place = Callable[[int], str]
 
@@ -65,16 +68,9 @@ class Cells:
         return found
 
     def _plain_numbers(self, cells: Any) -> Numbers | None:
-        """The quick way, for numbers as programs write them."""
-        if not self.points_are_decimal or self.file.date_format:
-            return None
-        try:
-            for part in (cells[:100], cells):  # a failure is slow, so most are found on a few cells
-                gaps = pc.is_in(part, self.missing)
-                values = (pc.if_else(gaps, None, part) if pc.any(gaps).as_py() else part).cast(pa.float64())
-        except pa.ArrowInvalid:
-            return None
-        return _numbers(values.to_numpy(zero_copy_only=False))
+        quick = self.points_are_decimal and not self.file.date_format
+        values = plain_floats(cells, self.missing, len(cells) > 100_000) if quick else None
+        return None if values is None else _numbers(values)
 
     def _labels(self, cells: Any, kept: Iterable[str] = ()) -> Labels:
         """Distinct texts, trimmed and in one Unicode form. Those `kept` are not taken for missing."""
@@ -190,14 +186,27 @@ class Cells:
         ]
 
 
+def plain_floats(cells: Any, missing: Any, threaded: bool = False) -> Array | None:
+    """The cells as floats if they are all numbers as programs write them, which is quick to tell; else None."""
+
+    def floats(span: slice) -> Array:
+        part = cells[span]
+        gaps = pc.is_in(part, missing)
+        return (pc.if_else(gaps, None, part) if pc.any(gaps).as_py() else part).cast(pa.float64()).to_numpy()
+
+    try:
+        floats(slice(100))  # a failure is slow, so most are found on a few cells
+        return np.concatenate(over_spans(floats, len(cells), threaded))
+    except pa.ArrowInvalid:
+        return None
+
+
 def _usual_mark(cells: Any, separator: str | None) -> str:
     """The decimal mark of the cells that can be read in one way only: "" if there are none, "?" if they disagree."""
     cells = pc.utf8_trim_whitespace(cells)
     fits = {mark: _matching(cells, pattern) for mark, pattern in NUMBER.items()}
     shown = {
-        mark
-        for mark, other in (".,", ",.")
-        if (fits[mark] & ~fits[other] & _matching(cells, f".*[{mark}].*")).any()
+        mark for mark, other in (".,", ",.") if (fits[mark] & ~fits[other] & _matching(cells, f".*[{mark}].*")).any()
     }
     if separator == ",":  # those who separate by commas seldom write decimals with them
         shown.add(".")
@@ -242,6 +251,8 @@ def _not_dates(name: str, stray: Array, column: Labels, place: Place) -> str:
 
 def _lookalikes(name: str, column: Labels, place: Place) -> str | None:
     """The same word typed in two ways would be two levels."""
+    if len(column.levels) > _MOST_COMPARED:
+        return None
     seen: dict[str, int] = {}
     for code in np.argsort(-column.counts, kind="stable"):
         usual = seen.setdefault(folded(str(column.levels[code])).rstrip("."), code)

@@ -1,4 +1,4 @@
-"""Recognising a column of text that was meant to hold numbers, so that it never quietly becomes a factor."""
+"""Recognising text that was meant to hold numbers or to name rows, so that it never quietly becomes a factor."""
 
 from __future__ import annotations
 
@@ -20,9 +20,12 @@ NUMBER = {mark: _NUMBER.replace("MARK", mark).replace("GROUP", group) for mark, 
 CURRENCIES = "$€£¥₹₩₽₺₪"
 
 _ANY_NUMBER = re.compile("|".join(NUMBER.values()))
-_WITH_UNIT = re.compile(rf"([<>~({CURRENCIES}]*|[A-Z]{{3}} )\s?[-+\N{{MINUS SIGN}}]?\d[\d.,\s]{{0,30}}(\D{{0,12}}[23]?)")
+_WITH_UNIT = re.compile(
+    rf"([<>~({CURRENCIES}]*|[A-Z]{{3}} )\s?[-+\N{{MINUS SIGN}}]?\d[\d.,\s]{{0,30}}(\D{{0,12}}[23]?)"
+)
 # From this many distinct values, numbers are measurements and not the names of a few groups.
 _MANY = 10
+_FEWEST_IDENTIFIERS = 60
 
 
 def disguised_numbers(name: str, column: Labels, describe_row: Callable[[int], str], advice: str = "") -> str | None:
@@ -44,6 +47,17 @@ def disguised_numbers(name: str, column: Labels, describe_row: Callable[[int], s
                 f"{first_of(same, column, describe_row)}. Remove the unit, or convert the column to numbers."
             )
     return None
+
+
+def identifier(name: str, column: Labels) -> str | None:
+    """A factor with a level for each row would fit every row exactly, and take a long time about it."""
+    distinct = np.count_nonzero(column.counts)
+    if distinct < _FEWEST_IDENTIFIERS or distinct < 0.9 * len(column):
+        return None
+    return (
+        f"Column {name!r} has {distinct:,} different values in {len(column):,} rows, like an identifier, and each "
+        f"would take a coefficient. Leave it out, as in 'y ~ . - {name}'."
+    )
 
 
 def not_numbers(name: str, column: Labels, describe_row: Callable[[int], str], advice: str = "") -> str:

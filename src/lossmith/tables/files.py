@@ -57,9 +57,3 @@ def flag(option: str, *values: str) -> str:
     """An option of `File`, worded for the command and for Python."""
     flags = " or ".join(f"--{option.replace('_', '-')} {value}" for value in values)
     return f"{flags} (in Python, ls.File(path, {option}=...))"
-
-
-def read_file(source):  # type: ignore[no-untyped-def]
-    from lossmith.tables.table import as_frame, as_table
-
-    return as_frame(as_table(source))

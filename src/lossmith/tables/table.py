@@ -14,7 +14,7 @@ import pandas as pd
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column, as_series
-from lossmith.tables.disguises import disguised_numbers, is_number, not_numbers
+from lossmith.tables.disguises import disguised_numbers, identifier, not_numbers
 from lossmith.tables.files import File
 from lossmith.tables.wanted import Wanted
 
@@ -72,9 +72,10 @@ class Table:
     def require_labels(self, name: str) -> None:
         """Refuse to take a column of text for a factor when it was probably meant to hold something else."""
         column = self.column(name)
-        if not isinstance(column, Labels) or column.declared:
+        if not isinstance(column, Labels):
             return
-        if doubt := column.doubt or disguised_numbers(name, column, self.describe_row):
+        doubt = None if column.declared else column.doubt or disguised_numbers(name, column, self.describe_row)
+        if doubt := doubt or identifier(name, column):
             written = name if name.isidentifier() else f"`{name}`"
             raise InputError(f"{doubt} If its values are categories as they stand, write C({written}).")
 
@@ -112,10 +113,6 @@ class Table:
             if missing.any():
                 gaps[name] = missing
         return gaps
-
-
-def looks_numeric(column: Labels) -> Array:
-    return is_number(column)
 
 
 def as_table(source: Any, wanted: Wanted | None = None) -> Table:

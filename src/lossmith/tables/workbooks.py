@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from lossmith.errors import InputError, listed, unknown, warn
+from lossmith.extras import require
 from lossmith.tables.files import File, flag
 from lossmith.tables.grids import OPENING_ROWS, Grid
 from lossmith.tables.wanted import Wanted
@@ -16,10 +17,7 @@ from lossmith.tables.wanted import Wanted
 
 class Workbook(Grid):
     def __init__(self, file: File, path: Path, wanted: Wanted) -> None:
-        try:
-            import python_calamine as calamine
-        except ImportError:
-            raise InputError("Reading a workbook needs an extra: pip install 'lossmith[excel]'.") from None
+        calamine = require("python_calamine", "excel", "Reading a workbook")
         self.has_merges = path.suffix.lower() != ".ods"
         try:
             with path.open("rb") as stream:

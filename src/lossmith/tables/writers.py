@@ -12,9 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lossmith.errors import InputError
+from lossmith.tables.cells import plain_floats
 from lossmith.tables.delimited import COMPRESSIONS
 from lossmith.tables.disguises import NUMBER
 from lossmith.tables.reader import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
+from lossmith.threads import over_spans
 from lossmith.writing import replacing
 
 
@@ -56,7 +58,7 @@ def csv_text(batches: Iterable[Any], separator: str = ",") -> Iterator[bytes]:
         if k == 0:
             yield _lines([pa.chunked_array([[name]]) for name in batch.column_names], separator)
         if len(batch):
-            yield _lines(batch.columns, separator)
+            yield from over_spans(lambda span, rows=batch: _lines(rows[span].columns, separator), len(batch))  # type: ignore[misc]
 
 
 def _lines(columns: list[Any], separator: str) -> bytes:
@@ -74,6 +76,8 @@ def _cells(column: Any) -> Any:
         text = column.cast(pa.string())
     except pa.ArrowException:  # lists, structures or bytes
         text = pa.chunked_array([[None if cell is None else str(cell) for cell in column.to_pylist()]], pa.string())
+    if plain_floats(text, pa.array([""])) is not None:
+        return text
     # A spreadsheet runs a cell that starts with one of these signs, unless an apostrophe says that it is text.
     if pc.any(formulas := pc.match_substring_regex(text, r"^(\s*[-+=@]|[\t\r])")).as_py():
         numbers = pc.match_substring_regex(text, rf"^\s*({'|'.join(NUMBER.values())})\s*$")

@@ -14,6 +14,7 @@ from lossmith.assess.ranking import Ranking, Standing, rank
 from lossmith.assess.scores import aligned
 from lossmith.assess.validation import CHECKED_ROWS, Plan, cross_validate
 from lossmith.errors import LossmithError
+from lossmith.families.derivation import derive
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.progress import progress
@@ -21,6 +22,7 @@ from lossmith.model.summary import printable
 
 # The fits that people reach for when they have not thought about the noise.
 _HABITS = {"gaussian": "Least squares (gaussian, constant sigma)", "poisson": "Plain Poisson regression"}
+_NAMELESS = "negative log-likelihood"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class Outcome:
             s.candidate.name: {
                 "family": s.candidate.family,
                 "spread": s.candidate.spread,
-                "loss": s.model.derivation.name,
+                "loss": _loss_name(s),
                 **{name: getattr(s, name) for name in ("nll", "difference", "std_error", "crps", "coverage")},
                 "coefficients": s.coefficients,
                 "tied": s.tied,
@@ -123,6 +125,15 @@ def run_comparison(field: Field, plan: Plan, level: float) -> Outcome:
     method = f"Ranked by the mean negative log-likelihood (nll) of {ranking.rows:,} held-out rows, in {plan.words}."
     failures = {trial.candidate.name: str(trial.failure) for trial in trials if trial.failure is not None}
     return Outcome(ranking, best, failures, tuple(notes), method, level)
+
+
+def _loss_name(standing: Standing) -> str:
+    """Where a loss with a modelled spread has no name of its own, that of the loss for the first parameter."""
+    derivation = standing.model.derivation
+    if standing.candidate.spread != "modelled" or not derivation.name.endswith(_NAMELESS):
+        return derivation.name
+    plain = derive(derivation.family, None, **dict(derivation.held)).name  # type: ignore[arg-type]
+    return plain if plain.endswith(_NAMELESS) else f"{plain}, scaled by row"
 
 
 def _called(standing: Standing) -> str:

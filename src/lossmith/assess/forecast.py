@@ -12,7 +12,6 @@ import numpy as np
 from lossmith.algebra.emit import evaluate
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.families.family import Family
 from lossmith.families.numerics.structure import has_atom
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model
@@ -103,7 +102,7 @@ class Forecast:
     @cached_property
     def bounds(self) -> tuple[Array, Array]:
         """Equal for an exact observation. A censored row says only that lower < Y <= upper."""
-        return (self.y, self.y) if self.response else _bounds(self.model.family, self.data)
+        return (self.y, self.y) if self.response else self.model.family.bounds(self.data)
 
     @cached_property
     def censored(self) -> Array:
@@ -161,10 +160,6 @@ class Forecast:
 def are_repeats(weights: Array) -> bool:
     """Whole weights stand for that many rows. Others, such as exposures, say only how much a row matters."""
     return bool((weights == np.floor(weights)).all() and weights.max() < 2**53)
-
-
-def _bounds(family: Family, data: tuple[Array, ...]) -> tuple[Array, Array]:
-    return family.bounds(data) if hasattr(family, "bounds") else (data[0], data[0])
 
 
 def forecast(model: Model, table: Table) -> Forecast:

@@ -34,7 +34,7 @@ _SIZE = (0.9 * PANEL[0], 0.9 * PANEL[1])
 # Text stays text, so the browser finds a font for any script. The salt makes the same fit give the same file.
 _SVG_SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "lossmith", "text.usetex": False, "text.parse_math": True}
 _CAPTIONS = {
-    "fan": "About nine rows in ten should lie in the middle band, all the way along.",
+    "fan": "About nine rows in ten should lie in the 90% band, all the way along.",
     "shares": "Each dot should be within its whisker of the line.",
     "qq": "Under a right model the dots follow the line.",
     "worm": "The same, magnified. A slope means a wrong spread, a U a wrong skew, and an S wrong tails.",

@@ -91,7 +91,8 @@ def _dots(
     x = np.searchsorted(grid, values) + jitter if covariate.is_categorical else covariate.positions(values)
     sizes = (13 if len(y) < 500 else 7) * np.clip(np.sqrt(forecast.weights[rows] / forecast.weights.mean()), 0.3, 6)
     style = {"alpha": 0.65 if len(y) < 500 else 0.45, "linewidths": 0, "zorder": 3}
-    ax.scatter(x[~censored], y[~censored], s=sizes[~censored], color=DATA, **style)  # type: ignore[arg-type]
+    exact = sizes[~censored] if np.ptp(sizes) else sizes[0]  # with one size, an SVG stores the dot only once
+    ax.scatter(x[~censored], y[~censored], s=exact, color=DATA, **style)  # type: ignore[arg-type]
     above, below = np.isinf(upper), np.isinf(lower)
     kinds = {
         "at least this": (above, "^"),
@@ -152,11 +153,13 @@ def effect(ax: Axes, covariates: Covariates, covariate: Covariate, of: str | flo
         if ends:
             ax.fill_between(x, ends[0], ends[1], color=color, alpha=0.18, linewidth=0)
     if not covariate.is_categorical:
-        rug = covariate.positions(np.unique(np.quantile(covariate.values, np.linspace(0, 1, 200), method="nearest")))
-        ax.vlines(rug, 0, 0.025, transform=ax.get_xaxis_transform(), color=FAINT, linewidth=0.6)
+        rug = covariate.positions(np.unique(np.quantile(covariate.values, np.linspace(0, 1, 100), method="nearest")))
+        style = {"color": FAINT, "markersize": 9, "markeredgewidth": 0.6, "transform": ax.get_xaxis_transform()}
+        ax.plot(rug, np.zeros(len(rug)), "|", **style)  # type: ignore[arg-type]
     if len(entries) > 1:
         legend(ax, entries)
-    return finish(ax, f"Effect of {covariate.name}", covariate.name, _quantity_words(forecast, of))
+    title = f"Effect of {covariate.name}" + (f" on {of}" if isinstance(of, str) and of != "mean" else "")
+    return finish(ax, title, covariate.name, _quantity_words(forecast, of))
 
 
 def _quantity(distribution: Distribution, of: str | float) -> Array:

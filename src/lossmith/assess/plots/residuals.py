@@ -27,7 +27,7 @@ from lossmith.assess.plots.canvas import (
 )
 from lossmith.errors import InputError
 
-_MOST_DOTS, _MOST_BARS = 500, 40
+_MOST_DOTS, _MOST_BARS = 300, 40
 # Each bar of a rootogram costs a pass of the distribution function.
 _ROOTOGRAM_ROWS = 20_000
 
@@ -55,7 +55,8 @@ def _residuals(ax: Axes, forecast: Forecast, seed: int | None, detrended: bool) 
     band = ax.fill_between(x, low - trend, high - trend, color=MODEL, alpha=0.16, linewidth=0)
     ax.plot(x, x - trend, color=MODEL, linewidth=1.2)
     outside = (residuals[shown] < low) | (residuals[shown] > high)
-    ax.scatter(x, residuals[shown] - trend, s=11, c=np.where(outside, ALERT, DATA), linewidths=0, zorder=3)
+    for rows, color in ((~outside, DATA), (outside, ALERT)):
+        ax.plot(x[rows], (residuals[shown] - trend)[rows], "o", color=color, markersize=3.3, markeredgewidth=0)
     legend(ax, {"95% range under the model": band}, loc="upper center" if detrended else "upper left")
 
 
@@ -147,7 +148,7 @@ def coverage(ax: Axes, forecast: Forecast, covariate: Covariate | None, level: f
     ax.set_ylim(max(min(low.min(), 2.5 * level - 1.5) - 0.02, -0.02), 1.02)
     ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:.0%}" if share < 1.001 else ""))
-    title = f"Coverage: {overall.observed[0]:.0%} overall"
+    title = f"Coverage by slice ({overall.observed[0]:.0%} overall)"
     return finish(ax, title, covariate.name if covariate else "", f"rows inside their {100 * level:g}% interval")
 
 

@@ -109,7 +109,9 @@ def _edges(forecast: Forecast) -> Array:
         return np.arange(low - 1, high + width, width)
     bars = int(np.clip(math.sqrt(forecast.effective_rows), 6, 0.75 * _MOST_BARS))
     width = (high - low or abs(high) or 1) / bars
-    # A lower end that holds a mass of its own gets a bar of its own.
+    if low - width < domain.lower and not forecast.is_mass[forecast.y == domain.lower].any():
+        return np.linspace(domain.lower, max(high, domain.lower + width), bars + 1)
+    # The first bar ends at the lowest value, which may hold a mass of its own.
     return low + width * np.arange(-1, bars + 1)
 
 

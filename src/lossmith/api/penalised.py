@@ -5,7 +5,7 @@ from __future__ import annotations
 import pandas as pd
 
 from lossmith.api.base import FitBase
-from lossmith.model.terms import effect_table, term_table
+from lossmith.model.terms import coefficient_path, effect_table, path_of, path_table, term_table
 
 
 class PenalisedMethods(FitBase):
@@ -23,3 +23,17 @@ class PenalisedMethods(FitBase):
         have the term, the first is meant unless `parameter` says otherwise.
         """
         return effect_table(self.model, term, parameter, level, points)
+
+    @property
+    def strength(self) -> float:
+        """Of the penalty, as it was given or chosen."""
+        return path_of(self.model).strength
+
+    def path(self) -> pd.DataFrame:
+        """A row per strength of the penalty: coefficients not zero, degrees of freedom, and the mean loss of the rows
+        fitted and of those held out."""
+        return path_table(self.model)
+
+    def coefficient_path(self) -> pd.DataFrame:
+        """A row per strength of the penalty, and a column per parameter and coefficient."""
+        return coefficient_path(self.model)

@@ -21,7 +21,7 @@ from lossmith.hypotheses.smooths import Groups, Penalised
 from lossmith.records import record
 from lossmith.tables.table import Table
 
-MAX_COEFFICIENTS = 10_000
+MAX_COEFFICIENTS, MAX_PENALISED_COEFFICIENTS = 10_000, 1_000_000
 
 
 @record("part")

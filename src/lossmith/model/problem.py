@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +17,7 @@ from lossmith.errors import InputError, listed
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
 from lossmith.hypotheses.design import Design
-from lossmith.hypotheses.encoder import Encoder, learn_encoder
+from lossmith.hypotheses.encoder import MAX_COEFFICIENTS, MAX_PENALISED_COEFFICIENTS, Encoder, learn_encoder
 from lossmith.hypotheses.formula import Terms, responses_of, terms_of
 from lossmith.hypotheses.learning import columns_used
 from lossmith.model.inputs import Inputs, learn_responses, learn_sources, source_of
@@ -69,6 +71,23 @@ class Problem:
     def has_smooths(self) -> bool:
         return any(encoder.penalised for encoder in self.encoders)
 
+    def refuse_smooths(self) -> None:
+        if labels := [part.label for encoder in self.encoders for part, _ in encoder.penalised]:
+            raise InputError(
+                f"{listed(dict.fromkeys(labels))} can be fitted only by `fit`, with its default solver and no penalty. "
+                "Leave that option out, or use bs(x, df=6) or C(group) instead."
+            )
+
+    def with_first_columns(self, encoders: Sequence[Encoder]) -> Problem:
+        """This problem with encoders that have only the first products of its own."""
+        batches = self.batches.map(functools.partial(_first_columns, [len(encoder.names) for encoder in encoders]))
+        return dataclasses.replace(self, encoders=tuple(encoders), batches=batches)
+
+
+def _first_columns(counts: list[int], batch: Batch) -> Batch:
+    designs = tuple(design.select(slice(count)) for design, count in zip(batch.designs, counts, strict=True))
+    return dataclasses.replace(batch, designs=designs)
+
 
 def prepare(recipe: Recipe, table: Table) -> Problem:
     responses = responses_of(recipe.formula)
@@ -87,7 +106,8 @@ def prepare(recipe: Recipe, table: Table) -> Problem:
     settings = [recipe.setting(parameter) for parameter in family.parameters]
     distinct = list(dict.fromkeys(terms[setting] for setting in settings if isinstance(setting, str)))
     _refuse_misuse(recipe, family, inputs, distinct)
-    encoders = tuple(learn_encoder(each, table) for each in distinct)
+    limit = MAX_COEFFICIENTS if recipe.methods.get("penalty") in (None, "firth") else MAX_PENALISED_COEFFICIENTS
+    encoders = tuple(learn_encoder(each, table, limit) for each in distinct)
     return Problem(
         recipe,
         recipe.likelihood(family),

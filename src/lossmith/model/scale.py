@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.model.objective import RowLoss
+from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.problem import Batch
 from lossmith.tables.batches import Batches
 
-_SHIFT = 0.01
+_SHIFT, _STEPS = 0.01, 100
+# The log of the largest ratio between two losses whose difference rounding leaves readable.
+_RESOLVED = 30
 # Less than this many degrees of freedom's worth means a scale on its way to a boundary, which should be reached.
 _NEGLIGIBLE = 0.01
 
@@ -46,3 +52,58 @@ def scale_tilt(loss: RowLoss, sample: Batches[Batch], point: Array, degrees: flo
 
 def _curvature(loss: RowLoss, point: Array, batch: Batch) -> float:
     return float(np.sum(loss.by_row(point, 2, batch)[2].get((0, 0), 0)))
+
+
+@dataclass(frozen=True, eq=False)
+class Dispersion:
+    """A constant sigma that only scales the loss in the mean, as sigma ** `power`, and so does not move its optimum.
+
+    The mean can then be fitted with sigma held where `null`, the optimum of the intercepts' `objective`, has it.
+    """
+
+    objective: LikelihoodObjective
+    null: Array
+    power: float
+
+    @property
+    def factor(self) -> float:
+        """The held loss, in multiples of the loss at sigma = 1."""
+        return math.exp(self.power * self.null[-1])
+
+    @cached_property
+    def _null_loss(self) -> float:
+        return self.objective.evaluate(self.null, 0).value
+
+    def released(self, loss: float, degrees: float = 0, shift: float = 0) -> tuple[float, float]:
+        """How far log sigma moves once let go, from a mean with this held `loss`, and the loss that results.
+
+        `degrees` are those of the mean to allow for, and `shift` is a first guess.
+        """
+        tilt = self.power * min(degrees, self.objective.weight - 1) / 2
+        for _ in range(_STEPS):
+            # Any two means differ in loss by a multiple of sigma ** power, so the rows need not be predicted again.
+            gain = (loss - self._null_loss) * math.exp(self.power * shift)
+            found = self.objective.evaluate(np.append(self.null[:-1], self.null[-1] + shift), 2)
+            slope = found.gradient[-1] + self.power * gain
+            step = float(np.clip(-(slope + tilt) / abs(found.hessian[-1, -1] + self.power**2 * gain or 1), -1, 1))
+            if abs(step) < 1e-5 or abs(self.power * shift) > _RESOLVED:
+                break
+            shift += step
+        return shift + step, found.value + gain + slope * step
+
+
+def dispersion_of(objective: LikelihoodObjective, null: Array, unit: float) -> Dispersion | None:
+    """The dispersion of a model of intercepts, if its second and last parameter is one."""
+    if objective.loss.likelihood.free != (0, 1) or not has_scale(objective.loss):
+        return None
+    batch = objective.batches.sample(200).batches[0]
+    jitter = 0.01 * unit * np.cos(np.arange(batch.rows))
+    batch = dataclasses.replace(batch, offset=jitter if batch.offset is None else jitter + batch.offset)
+    loss = dataclasses.replace(objective.loss, compiled=False)
+    here, there = (loss.by_row(np.append(null[:-1], null[-1] + shift), 1, batch)[1][0] for shift in (0, 1))
+    with np.errstate(all="ignore"):
+        powers = np.log(there / here)
+    powers = powers[np.isfinite(powers)]
+    if not len(powers) or np.ptp(powers) > 1e-9 or abs(powers[0]) < 0.5:
+        return None
+    return Dispersion(objective, null, round(float(powers[0]), 8))

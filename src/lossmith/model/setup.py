@@ -50,11 +50,7 @@ class Setup:
 
 def set_up(problem: Problem) -> Setup:
     batches, encoders = problem.batches, problem.encoders
-    if problem.has_smooths:
-        raise InputError(
-            f"{listed(part.label for encoder in encoders for part, _ in encoder.penalised)} can be fitted only by "
-            "`fit` with its default solver and no penalty. Leave that option out, or use bs(x, df=6) or C(group)."
-        )
+    problem.refuse_smooths()
     size = sum(len(encoders[slot].names) for slot in problem.slots if slot is not None)
     if size > MAX_COEFFICIENTS:
         raise InputError(f"The model has {size:,} coefficients; the limit is {MAX_COEFFICIENTS:,}. Use fewer terms.")

@@ -7,7 +7,6 @@ squares and no curve repeats the intercept; a strength can then be as large as i
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -141,7 +140,7 @@ class Layout:
 
 
 def set_up_smooths(problem: Problem) -> SmoothSetup:
-    plain = set_up(_without_smooths(problem))
+    plain = set_up(problem.with_first_columns([encoder.plain for encoder in problem.encoders]))
     apart = _largest_grouping(problem)
     bases = tuple(
         basis.extended(len(e.names), [span for _, span in e.penalised if (slot, span) not in apart])
@@ -181,17 +180,6 @@ def set_up_smooths(problem: Problem) -> SmoothSetup:
     objective = Mixed(raw, mixing if len(mixing) < 200 else scipy.sparse.csr_array(mixing))
     whole = Setup(problem, bases, raw, raw, np.zeros(raw.size), plain.notes)
     return SmoothSetup(plain, whole, objective, tuple(pieces), np.array(places, np.intp), layout)
-
-
-def _without_smooths(problem: Problem) -> Problem:
-    encoders = tuple(encoder.plain for encoder in problem.encoders)
-    batches = problem.batches.map(functools.partial(_first_columns, [len(encoder.names) for encoder in encoders]))
-    return dataclasses.replace(problem, encoders=encoders, batches=batches)
-
-
-def _first_columns(counts: list[int], batch: Batch) -> Batch:
-    designs = tuple(design.select(slice(count)) for design, count in zip(batch.designs, counts, strict=True))
-    return dataclasses.replace(batch, designs=designs)
 
 
 def _largest_grouping(problem: Problem) -> tuple[tuple[int, slice], ...]:

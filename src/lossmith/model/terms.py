@@ -1,4 +1,4 @@
-"""The smooths and group effects of a fitted model, as tables."""
+"""The smooths, group effects and penalty path of a fitted model, as tables and as text."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, listed, unknown
 from lossmith.hypotheses.additive import AdditivePredictors, GroupTerm, Term
 from lossmith.hypotheses.features import Arithmetic, Plain, Scalar
+from lossmith.hypotheses.path import Path, PenalisedPredictors
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model.fitted import Model
 from lossmith.model.propagation import critical_value, require_uncertainty
 
 _MAX_POINTS = 1_000
+_CHOSEN_BY = {"cv": "cross-validation", "1se": "the one-standard-error rule", "aic": "AIC", "bic": "BIC"}
 
 
 def terms_in(model: Model) -> tuple[Term, ...]:
@@ -39,11 +41,54 @@ def term_table(model: Model) -> pd.DataFrame:
     return pd.DataFrame(columns, index=pd.MultiIndex.from_arrays(index, names=["parameter", "term"]))
 
 
-def plain_names(model: Model, k: int) -> list[str]:
-    """The coefficients of predictor k that are not those of a spline."""
-    curves = [term for term in terms_in(model) if term.predictor == k and not isinstance(term, GroupTerm)]
+def shown_names(model: Model, k: int) -> list[str]:
+    """The coefficients of predictor k that are worth a line: not a spline's, nor one that a penalty has made zero."""
     names = model.predictors.names(k)
+    if isinstance(model.predictors, PenalisedPredictors):
+        return [name for name, value in zip(names, model.predictors.coefficients(k), strict=True) if value]
+    curves = [term for term in terms_in(model) if term.predictor == k and not isinstance(term, GroupTerm)]
     return names[: len(names) - sum(term.stop - term.start for term in curves)]
+
+
+def penalty_lines(model: Model) -> list[tuple[str, str]]:
+    """Labelled lines on the penalty and the degrees of freedom; none for a plain fit."""
+    if not model.predictors.is_penalised:
+        return []
+    words = f"{model.degrees_of_freedom:.2f} effective degrees of freedom"
+    if not isinstance(model.predictors, PenalisedPredictors):
+        return [("Smoothing", f"by marginal likelihood, leaving {words}")]
+    path, values = model.predictors.path, np.concatenate([v for v in model.predictors.values if v is not None])
+    chosen = f", chosen by {_CHOSEN_BY[path.penalty.choose]}" if len(path.strengths) > 1 else ""
+    zeros = f"; {np.sum(values == 0):,} coefficients are zero and not shown" if not values.all() else ""
+    return [("Penalty", f"{path.penalty.name} of strength {path.strength:.4g}{chosen}, leaving {words}{zeros}")]
+
+
+def path_of(model: Model) -> Path:
+    if not isinstance(model.predictors, PenalisedPredictors):
+        raise InputError("This fit has no path of penalties. Fit with penalty='lasso', 'ridge' or 'elastic_net'.")
+    return model.predictors.path
+
+
+def path_table(model: Model) -> pd.DataFrame:
+    path = path_of(model)
+    columns = {
+        "nonzero": path.nonzero,
+        "edf": path.degrees,
+        "loss": path.losses,
+        "held_out": path.held_out,
+        "held_out_error": path.held_out_errors,
+        "chosen": np.arange(len(path.strengths)) == path.chosen,
+    }
+    return pd.DataFrame(columns, index=pd.Index(path.strengths, name="strength"))
+
+
+def coefficient_path(model: Model) -> pd.DataFrame:
+    path = path_of(model)
+    if path.coefficients is None:
+        raise InputError("A saved or pickled fit keeps the coefficients of the chosen strength only. Fit it again.")
+    names = [(parameter, name) for parameter, values in model.coefficients.items() for name in values]
+    columns = pd.MultiIndex.from_tuples(names[: path.coefficients.shape[1]], names=["parameter", "name"])
+    return pd.DataFrame(path.coefficients, index=pd.Index(path.strengths, name="strength"), columns=columns)
 
 
 def term_rows(model: Model, k: int) -> list[tuple[str, ...]]:

@@ -1,0 +1,127 @@
+"""Walking down a path of penalty strengths, each fit starting from the last."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.hypotheses.design import normal_equations
+from lossmith.hypotheses.encoder import MAX_COEFFICIENTS
+from lossmith.model.objective import LikelihoodObjective
+from lossmith.model.penalty_setup import PenaltySetup
+from lossmith.model.problem import Batch
+from lossmith.solvers.proximal import Follower, Weights
+from lossmith.tables.batches import Batches
+
+# Up to this many coefficients, all are in the Hessian. With more, only those that are not zero or soon may not be.
+_ALL_WORKING, _SPARE = 300, 60
+# Squared distances from the optimum, in standard errors, from which one last step is enough.
+_EXACT, _SMALL, _LARGE = 1e-14, 1e-8, 1e-3
+# A shape this far from its start is on a plateau, from which no gradient would bring it back.
+_PLATEAU = 6.0
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The optimum at one strength, with the sum of its rows' losses and its degrees of freedom."""
+
+    point: Array
+    loss: float
+    degrees: float
+
+
+class Walker:
+    def __init__(self, setup: PenaltySetup, batches: Batches[Batch]) -> None:
+        self.setup, self.whole = setup, LikelihoodObjective(setup.loss, batches)
+        self.point = setup.null
+        self.is_screened = bool(setup.penalty.l1_ratio) and setup.usable.sum() > _ALL_WORKING
+        self._work_on(setup.is_intercept if self.is_screened else setup.usable)
+
+    def gradient(self) -> Array:
+        """In all the coefficients. The predictors come from the working ones, since the rest are zero."""
+        loss, point, used = self.objective.loss, self.point[self.working], self.setup.loss.hypothesis.used
+
+        def pulled_back(narrow: Batch, whole: Batch) -> Array:
+            scores = loss.by_row(point, 1, narrow)[1]
+            pull = functools.partial(normal_equations, weights=None, coefficients=None, gram=False, compiled=loss.compiled)
+            return np.concatenate([pull(whole.designs[slot], target=scores[k])[1] for k, slot in used.items()])
+
+        return np.sum(list(map(pulled_back, self.objective.batches.batches, self.whole.batches.batches)), axis=0)
+
+    def weights(self, strength: float) -> Weights:
+        per_row, total = self.setup.per_row, strength * self.whole.weight
+        return Weights(total * per_row.absolute, total * per_row.squared)
+
+    def walk(self, strengths: Iterable[float]) -> Iterator[Stop]:
+        """The optimum at each strength, for as long as there is one."""
+        for strength in strengths:
+            if (stop := self.solve(strength, _LARGE if self.setup.loss.compiled else _SMALL)) is None:
+                return
+            yield stop
+
+    def polished(self, strength: float, near: Array) -> Stop | None:
+        """The optimum to full precision, after which the follower has its exact Hessian."""
+        self.point = near
+        if self.is_screened:
+            self._work_on(self.setup.is_intercept | (near != 0))
+        elif not np.array_equal(near[self.working], self.follower.point):
+            self.follower.move_to(near[self.working])
+        if (stop := self.solve(strength, _EXACT)) is None or not self.setup.per_row.squared.any():
+            return stop
+        self.follower.move_to(stop.point[self.working])
+        return Stop(stop.point, stop.loss, self.follower.degrees(self.follower.point, self.weights(strength)[self.working]))
+
+    def solve(self, strength: float, tolerance: float) -> Stop | None:
+        weights = self.weights(strength)
+        self._leave_plateaus()
+        self._admit(weights)
+        while (found := self.follower.minimise(weights[self.working], tolerance)) is not None:
+            self.point = np.zeros(len(self.point))
+            self.point[self.working] = found[0]
+            self._slopes = self.gradient() if self.is_screened else self._slopes
+            if not self._admit(weights):
+                return Stop(self.point, found[1], self.follower.degrees(found[0], weights[self.working]))
+        return None
+
+    def _admit(self, weights: Weights) -> bool:
+        """If a zero outside the working coefficients wants to move, bring it in with others that are near to."""
+        if not self.is_screened:
+            return False
+        zero = self.setup.usable & ~self.setup.is_intercept & (self.point == 0)
+        pressure = np.where(zero, np.abs(self._slopes), 0) / np.where(zero, weights.absolute, 1)
+        if not (pressure[~self.working] > 1 + 1e-9).any():
+            return False
+        working = self.setup.is_intercept | (self.point != 0)
+        best = np.argsort(-pressure)[: _SPARE + working.sum() // 2]
+        working[best[pressure[best] > 0]] = True
+        self._work_on(working)
+        return True
+
+    def _work_on(self, working: Array) -> None:
+        if working.sum() > MAX_COEFFICIENTS:
+            raise InputError(
+                f"The penalty leaves more than {MAX_COEFFICIENTS:,} coefficients that are not zero, which is the limit. "
+                "Use a lasso of greater strength, or fewer columns."
+            )
+        self.working, self.objective = working, self.setup.objective(self.whole.batches, working)
+        self.follower = Follower(self.objective, self.point[working])
+        self._slopes = self.gradient() if self.is_screened else np.zeros(0)
+
+    def _leave_plateaus(self) -> None:
+        setup, likelihood, point = self.setup, self.setup.loss.likelihood, self.point.copy()
+        parameters = likelihood.family.parameters
+        for k, span in setup.spans.items():
+            is_shape = likelihood.unit_free[k] and parameters[k].option != parameters[0].option
+            if is_shape and setup.is_intercept[span].sum() == 1 and not point[span][1:].any():
+                place = np.count_nonzero(self.working[: span.start])
+                if abs(self.follower.now.hessian[place, place]) < 1e-3 * min(self.whole.weight / self.whole.rows, 1):
+                    cold = setup.cold[span.start]
+                    point[span.start] = np.clip(point[span.start], cold - _PLATEAU, cold + _PLATEAU)
+        if not np.array_equal(point, self.point):
+            self.point = point
+            self.follower.move_to(point[self.working])

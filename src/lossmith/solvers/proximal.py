@@ -1,0 +1,153 @@
+"""Minimising a smooth objective plus sum(absolute * |b| + squared * b**2 / 2), with exact zeros.
+
+Each step minimises a quadratic model plus the penalty exactly, by searching over the signs of the coefficients.
+Along a path of penalties the model is kept, corrected by BFGS, and made afresh only when it stops predicting well.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.solvers.arrow import unbent
+from lossmith.solvers.curvature import Curvature
+from lossmith.solvers.newton import rounding
+from lossmith.solvers.objective import Evaluation, Objective
+
+_STEPS, _REACH = 300, 3.0
+# A zero whose gradient is less than this share of its threshold is not expected to move in one step.
+NEARLY_FREE = 0.8
+# Gives repeated columns, or more columns than rows, a unique step. It does not move the optimum.
+_DAMPING = 1e-10
+# A step that leaves more than this share of the decrement came from a Hessian that is out of date.
+_STALE = 0.05
+
+
+@dataclass(frozen=True)
+class Weights:
+    absolute: Array
+    squared: Array
+
+    def __getitem__(self, places: Array) -> Weights:
+        return Weights(self.absolute[places], self.squared[places])
+
+    def __call__(self, point: Array) -> float:
+        return float(self.absolute @ np.abs(point) + self.squared @ point**2 / 2)
+
+
+def sign_search(hessian: Array, gradient: Array, start: Array, absolute: Array) -> Array:
+    """The minimum of the quadratic with this gradient at `start`, plus sum(absolute * |b|)."""
+
+    def value(at: Array) -> float:
+        return float((at - start) @ (gradient + hessian @ (at - start) / 2) + absolute @ np.abs(at))
+
+    point, signs, is_best_for_signs, one_at_a_time = start.copy(), np.sign(start), False, False
+    for _ in range(100 + 10 * len(start)):
+        slopes = gradient + hessian @ (point - start)
+        active = (point != 0) | (absolute == 0)
+        if is_best_for_signs:
+            excess = np.where(active, 0, np.abs(slopes) / np.where(active, 1, absolute) - 1)
+            if not (entering := excess > 1e-10).any():
+                break
+            # The worst zero alone is sure to move the right way; several together may not.
+            entering &= excess == excess.max() if one_at_a_time else True
+            signs[entering], active = -np.sign(slopes[entering]), active | entering
+        while True:
+            step = np.zeros(len(point))
+            step[active] = -Curvature(hessian[active][:, active]).solve((slopes + absolute * signs)[active])
+            backwards = active & (absolute > 0) & (point == 0) & (step * signs <= 0)
+            if not backwards.any():
+                break
+            active &= ~backwards
+        if is_best_for_signs and not (active & entering).any():
+            if one_at_a_time:
+                break
+            one_at_a_time = True
+            continue
+        crossing = (absolute > 0) & (point != 0) & ((point + step) * signs <= 0)
+        is_best_for_signs, one_at_a_time = not crossing.any(), False
+        if is_best_for_signs:
+            point += step
+            continue
+        shares = np.where(crossing, -point / np.where(crossing, step, 1), np.inf)
+        first = np.where(shares == shares.min(), 0, point + shares.min() * step)
+        point = min(first, np.where(crossing, 0, point + step), key=value)
+    return point
+
+
+class Follower:
+    """Follows the minimum as the penalty changes. It remembers the last point at which it saw the objective."""
+
+    def __init__(self, objective: Objective, start: Array) -> None:
+        self.objective = objective
+        self.move_to(start)
+
+    def move_to(self, point: Array) -> None:
+        self.point, self.now, self.is_exact = point, self.objective.evaluate(point, 2), True
+
+    def minimise(self, weights: Weights, tolerance: float) -> tuple[Array, float] | None:
+        """The minimum and the objective's own value there, or None if there is none within reach."""
+        objective, previous = self.objective, np.inf
+        tolerance *= min(objective.weight / objective.rows, 1)
+        for _ in range(_STEPS):
+            if not self.now.is_finite:
+                return None
+            target = self._target(weights)
+            step = target - self.point
+            change = weights.absolute @ (np.abs(target) - np.abs(self.point))
+            decrement = -float((self.now.gradient + weights.squared * self.point) @ step + change)
+            if decrement <= tolerance:
+                return target, self.now.value + float(step @ (self.now.gradient + self.now.hessian @ step / 2))
+            is_stale = decrement > _STALE * previous
+            if is_stale and not self.is_exact:
+                self.move_to(self.point)
+            elif not self._advance(target, weights, decrement, exactly=is_stale):
+                if self.is_exact:
+                    return (self.point, self.now.value) if decrement < 1e3 * rounding(objective, self.now.value) else None
+                self.move_to(self.point)
+            elif is_stale and decrement < rounding(objective, self.now.value):
+                return self.point, self.now.value
+            else:
+                previous = decrement
+        return None
+
+    def _target(self, weights: Weights) -> Array:
+        point, gradient = self.point, self.now.gradient + weights.squared * self.point
+        free = (point != 0) | (np.abs(gradient) >= NEARLY_FREE * weights.absolute)
+        hessian = unbent(self.now.hessian[free][:, free] + np.diag(weights.squared[free]))
+        hessian[np.diag_indices_from(hessian)] *= 1 + _DAMPING
+        target = point.copy()
+        target[free] = sign_search(hessian, gradient[free], point[free], weights.absolute[free])
+        return target
+
+    def _advance(self, target: Array, weights: Weights, decrement: float, exactly: bool) -> bool:
+        step, before = target - self.point, self.now.value + weights(self.point)
+        length, noise = _REACH / max(self.objective.reach(step), _REACH), rounding(self.objective, before)
+        for _ in range(40):
+            point = target if length == 1 else self.point + length * step
+            found = self.objective.evaluate(point, 2 if exactly else 1)
+            if found.is_finite and found.value + weights(point) <= before - 1e-4 * length * decrement + noise:
+                hessian = found.hessian if exactly else self._corrected(length * step, found.gradient)
+                self.point, self.now, self.is_exact = point, Evaluation(found.value, found.gradient, hessian), exactly
+                return True
+            length /= 3
+            if not self.is_exact or length * decrement < noise:
+                break
+        return False
+
+    def _corrected(self, step: Array, gradient: Array) -> Array:
+        hessian, seen = self.now.hessian, gradient - self.now.gradient
+        expected = hessian @ step
+        if not 0 < 0.2 * (expected @ step) < seen @ step < 5 * (expected @ step):
+            return hessian
+        return hessian + np.outer(seen, seen / (seen @ step)) - np.outer(expected, expected / (expected @ step))
+
+    def degrees(self, point: Array, weights: Weights) -> float:
+        """The effective number of coefficients."""
+        active = (point != 0) | (weights.absolute == 0)
+        if not (squared := weights.squared[active]).any():
+            return float(active.sum())
+        variances = Curvature(unbent(self.now.hessian[active][:, active]) + np.diag(squared)).inverse().diagonal()
+        return float(np.sum(1 - squared * variances))

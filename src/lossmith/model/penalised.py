@@ -37,7 +37,9 @@ def fit_penalised(problem: Problem) -> Model:
     penalty = penalty_named(problem.recipe.methods["penalty"])
     problem.refuse_smooths()
     if all(not product.parts for encoder in problem.encoders for product in encoder.products):
-        raise InputError("The model has only intercepts, which are never penalised. Add terms, or leave out the penalty.")
+        raise InputError(
+            "The model has only intercepts, which are never penalised. Add terms, or leave out the penalty."
+        )
     setup = set_up_penalty(problem, penalty)
     walker = Walker(setup, setup.batches)
     rungs, strengths = _strengths(walker)
@@ -71,9 +73,11 @@ def _strengths(walker: Walker) -> tuple[Array, Array]:
         bottom = top * (_TALL_RANGE if walker.whole.rows > penalised.sum() else _WIDE_RANGE)
         top *= 1 + 1e-9
     else:
-        spreads = setup.joined("spreads") if setup.is_intercept.any() else np.hypot(*map(setup.joined, ("spreads", "means")))
+        spreads = (
+            setup.joined("spreads") if setup.is_intercept.any() else np.hypot(*map(setup.joined, ("spreads", "means")))
+        )
         curvatures = np.concatenate([spreads[span] ** 2 / setup.units[k] ** 2 for k, span in setup.spans.items()])
-        curvatures[setup.spans[0]] *= _information(walker)
+        curvatures[next(iter(setup.spans.values()))] *= _information(walker)
         ratios = curvatures[penalised] / setup.per_row.squared[penalised]
         top, bottom = _RIDGE_RANGE[0] * ratios.max(), _RIDGE_RANGE[1] * np.quantile(ratios, 0.1)
     if penalty.strength is None:
@@ -108,10 +112,15 @@ def _cross_validate(problem: Problem, setup: PenaltySetup, rungs: Array, strengt
     table, label, count = problem.table, problem.inputs.labels[0], setup.penalty.folds
     strata = label if problem.family.domain.discrete and label in table else None
     losses, weights, (batch,) = np.full((count, len(strengths)), np.nan), np.empty(count), setup.batches.batches
-    for fold, (train, test) in enumerate(folds(table, count, seed=problem.recipe.methods.get("seed", 0), strata=strata)):
+    for fold, (train, test) in enumerate(
+        folds(table, count, seed=problem.recipe.methods.get("seed", 0), strata=strata)
+    ):
         held_out = LikelihoodObjective(setup.loss, Batches([batch.take(test)]))
         stops = list(Walker(setup, Batches([batch.take(train)])).walk([*rungs, *strengths]))[len(rungs) :]
-        losses[fold, : len(stops)], weights[fold] = [held_out.evaluate(s.point, 0).value for s in stops], held_out.weight
+        losses[fold, : len(stops)], weights[fold] = (
+            [held_out.evaluate(s.point, 0).value for s in stops],
+            held_out.weight,
+        )
     return losses, weights
 
 
@@ -143,7 +152,9 @@ def _path(walker: Walker, strengths: Array, stops: list[Stop], by_fold: Array, f
         if penalty.choose == "1se":
             chosen = int(np.argmax(held_out <= held_out[chosen] + weight * errors[chosen]))
     values = np.array([np.concatenate(list(_values(setup, stop.point).values())) for stop in stops])
-    nonzero = np.count_nonzero(values, axis=1) - np.array([np.count_nonzero(s.point[setup.is_intercept]) for s in stops])
+    nonzero = np.count_nonzero(values, axis=1) - np.array(
+        [np.count_nonzero(s.point[setup.is_intercept]) for s in stops]
+    )
     return Path(penalty, strengths, chosen, nonzero, degrees, losses / weight, held_out / weight, errors, values)
 
 
@@ -153,7 +164,8 @@ def _values(setup: PenaltySetup, point: Array) -> dict[int, Array]:
 
 def _model(problem: Problem, walker: Walker, path: Path, best: Stop, held_out: float) -> Model:
     setup, dispersion, values = walker.setup, walker.setup.dispersion, _values(walker.setup, best.point)
-    has_errors = not path.penalty.l1_ratio and all(columns.rotation is None for columns in setup.columns)
+    is_rotated = any(columns.rotation is not None for columns in setup.columns)
+    has_errors = not (path.penalty.l1_ratio or is_rotated or walker.corners.switches)
     shift = 0.0
     if dispersion is not None:
         # Where no covariance will widen the predictions, the rows held out say how far off they are.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.hypotheses.design import normal_equations
 from lossmith.hypotheses.encoder import MAX_COEFFICIENTS
+from lossmith.model.kinks import find_corners, typical_widths, with_widths
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.penalty_setup import PenaltySetup
 from lossmith.model.problem import Batch
@@ -20,8 +22,11 @@ from lossmith.tables.batches import Batches
 
 # Up to this many coefficients, all are in the Hessian. With more, only those that are not zero or soon may not be.
 _ALL_WORKING, _SPARE = 300, 60
+_TURNS = 200
+# Kinks are rounded over these shares of the rows' typical distance from them: the first on a path, and all at its end.
+_ROUNDING = (0.05, *10.0 ** -np.arange(2, 9))
 # Squared distances from the optimum, in standard errors, from which one last step is enough.
-_EXACT, _SMALL, _LARGE = 1e-14, 1e-8, 1e-3
+_EXACT, _SMALL, _LARGE = 1e-12, 1e-6, 1e-3
 # A shape this far from its start is on a plateau, from which no gradient would bring it back.
 _PLATEAU = 6.0
 
@@ -38,7 +43,9 @@ class Stop:
 class Walker:
     def __init__(self, setup: PenaltySetup, batches: Batches[Batch]) -> None:
         self.setup, self.whole = setup, LikelihoodObjective(setup.loss, batches)
-        self.point = setup.null
+        self.point, self.corners, self.widths = setup.null, find_corners(self.whole, setup.null), np.zeros(0)
+        if self.corners.switches:
+            self.widths = _ROUNDING[0] * typical_widths(self.whole, self.point, self.corners)
         self.is_screened = bool(setup.penalty.l1_ratio) and setup.usable.sum() > _ALL_WORKING
         self._work_on(setup.is_intercept if self.is_screened else setup.usable)
 
@@ -48,18 +55,21 @@ class Walker:
 
         def pulled_back(narrow: Batch, whole: Batch) -> Array:
             scores = loss.by_row(point, 1, narrow)[1]
-            pull = functools.partial(normal_equations, weights=None, coefficients=None, gram=False, compiled=loss.compiled)
+            pull = functools.partial(
+                normal_equations, weights=None, coefficients=None, gram=False, compiled=loss.compiled
+            )
             return np.concatenate([pull(whole.designs[slot], target=scores[k])[1] for k, slot in used.items()])
 
         return np.sum(list(map(pulled_back, self.objective.batches.batches, self.whole.batches.batches)), axis=0)
 
     def weights(self, strength: float) -> Weights:
-        per_row, total = self.setup.per_row, strength * self.whole.weight
+        per_row, total = self.setup.per_row_at(self.point), strength * self.whole.weight
         return Weights(total * per_row.absolute, total * per_row.squared)
 
     def walk(self, strengths: Iterable[float]) -> Iterator[Stop]:
         """The optimum at each strength, for as long as there is one."""
         for strength in strengths:
+            self._round(_ROUNDING[0])
             if (stop := self.solve(strength, _LARGE if self.setup.loss.compiled else _SMALL)) is None:
                 return
             yield stop
@@ -71,21 +81,59 @@ class Walker:
             self._work_on(self.setup.is_intercept | (near != 0))
         elif not np.array_equal(near[self.working], self.follower.point):
             self.follower.move_to(near[self.working])
+        if self.corners.switches:
+            return self._sharpened(strength)
         if (stop := self.solve(strength, _EXACT)) is None or not self.setup.per_row.squared.any():
             return stop
         self.follower.move_to(stop.point[self.working])
-        return Stop(stop.point, stop.loss, self.follower.degrees(self.follower.point, self.weights(strength)[self.working]))
+        return Stop(
+            stop.point, stop.loss, self.follower.degrees(self.follower.point, self.weights(strength)[self.working])
+        )
+
+    def _sharpened(self, strength: float) -> Stop | None:
+        """Ever less rounding, for as long as float64 can follow. The degrees of freedom are those of the most."""
+        stops = []
+        for share in _ROUNDING:
+            self._round(share)
+            if (stop := self.solve(strength, _SMALL * share)) is None:
+                break
+            stops.append(stop)
+        if len(stops) < len(_ROUNDING) // 2:
+            return None
+        return dataclasses.replace(stops[-1], degrees=stops[-(self.setup.penalty.l1_ratio == 1)].degrees)
+
+    def _round(self, share: float) -> None:
+        if self.corners.switches:
+            self.widths = share * typical_widths(self.exact, self.point[self.working], self.corners)
+            self._follow()
+
+    def _follow(self) -> None:
+        self.objective = with_widths(self.exact, self.corners, self.widths)
+        self.follower = Follower(self.objective, self.point[self.working])
 
     def solve(self, strength: float, tolerance: float) -> Stop | None:
-        weights = self.weights(strength)
         self._leave_plateaus()
-        self._admit(weights)
-        while (found := self.follower.minimise(weights[self.working], tolerance)) is not None:
-            self.point = np.zeros(len(self.point))
-            self.point[self.working] = found[0]
-            self._slopes = self.gradient() if self.is_screened else self._slopes
+        self._admit(self.weights(strength))
+        while (loss := self._minimise(strength, tolerance)) is not None:
+            self._slopes, weights = self.gradient() if self.is_screened else self._slopes, self.weights(strength)
             if not self._admit(weights):
-                return Stop(self.point, found[1], self.follower.degrees(found[0], weights[self.working]))
+                loss = self.exact.evaluate(self.point[self.working], 0).value if self.corners.switches else loss
+                return Stop(self.point, loss, self.follower.degrees(self.point[self.working], weights[self.working]))
+        return None
+
+    def _minimise(self, strength: float, tolerance: float) -> float | None:
+        """Move to the optimum in the working coefficients, and give its loss. The mean and a scale take turns."""
+        follower, places = self.follower, np.flatnonzero(self.working)
+        first = places < self.setup.spans[0].stop if self.setup.follows_scale else places >= 0
+        self.point = self.point.copy()
+        for _ in range(_TURNS):
+            before = follower.point
+            for movable in (first, ~first) if self.setup.follows_scale else (first,):
+                if (found := follower.minimise(self.weights(strength)[places], tolerance, movable)) is None:
+                    return None
+                self.point[places[movable]] = found[movable]
+            if follower.point is before or not self.setup.follows_scale:
+                return follower.expected(self.point[places])
         return None
 
     def _admit(self, weights: Weights) -> bool:
@@ -108,8 +156,8 @@ class Walker:
                 f"The penalty leaves more than {MAX_COEFFICIENTS:,} coefficients that are not zero, which is the limit. "
                 "Use a lasso of greater strength, or fewer columns."
             )
-        self.working, self.objective = working, self.setup.objective(self.whole.batches, working)
-        self.follower = Follower(self.objective, self.point[working])
+        self.working, self.exact = working, self.setup.objective(self.whole.batches, working)
+        self._follow()
         self._slopes = self.gradient() if self.is_screened else np.zeros(0)
 
     def _leave_plateaus(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,10 +16,11 @@ from lossmith.hypotheses.design import CHUNK_CELLS, Design, Ones
 from lossmith.hypotheses.encoder import Encoder
 from lossmith.hypotheses.linear import Linear, spans_of
 from lossmith.hypotheses.scaling import first_row, narrowed, power_sums, shifted
-from lossmith.model.fitting import fit_setup
+from lossmith.model import diagnosis
 from lossmith.model.objective import LikelihoodObjective, RowLoss
+from lossmith.model.optimise import optimise
 from lossmith.model.problem import Batch, Problem
-from lossmith.model.scale import Dispersion, dispersion_of
+from lossmith.model.scale import Dispersion, has_scale, scaling_power
 from lossmith.model.setup import set_up
 from lossmith.model.starts import start_values
 from lossmith.solvers.proximal import Weights
@@ -62,7 +64,11 @@ class Columns:
 @dataclass(frozen=True, eq=False)
 class PenaltySetup:
     """`loss` has a `dispersion` held, where there is one. `null` is its optimum with only the intercepts, and `cold`
-    where the search for that began. `units` is a sizeable change in each predictor."""
+    where the search for that began. `units` is a sizeable change in each predictor.
+
+    Beside the log-likelihood, the penalty counts sigma ** `power` times. A penalty that ignored sigma would weaken as
+    the fit improved, and the path would jump from no coefficients to all. At `null`, log sigma is `log_scale`.
+    """
 
     penalty: Penalty
     columns: tuple[Columns, ...]
@@ -71,6 +77,8 @@ class PenaltySetup:
     null: Array
     cold: Array
     units: dict[int, float]
+    power: float
+    log_scale: float
     dispersion: Dispersion | None
 
     @property
@@ -91,8 +99,23 @@ class PenaltySetup:
                 scales[span] *= first / self.units[k]
             # The two parts of an elastic net have different units until the square is divided by the predictor's.
             unit = first if penalty.l1_ratio else 1.0
-        factor = 1.0 if self.dispersion is None else self.dispersion.factor
+        factor = math.exp(self.power * self.log_scale)
         return Weights(factor * penalty.l1_ratio * scales, factor * (1 - penalty.l1_ratio) * scales**2 / unit)
+
+    @property
+    def follows_scale(self) -> bool:
+        return bool(self.power) and self.dispersion is None
+
+    def per_row_at(self, point: Array) -> Weights:
+        """`per_row`, for the mean of log sigma that these coefficients give."""
+        if not self.follows_scale:
+            return self.per_row
+        powers, penalty = np.full(len(point), self.power), self.penalty
+        if penalty.standardize:  # the others are measured against the first's unit, which shrinks with sigma
+            powers[self.spans[0].stop :] += 1 if penalty.l1_ratio else 2
+        means = self.columns[self.loss.hypothesis.used[1]].means
+        factors = np.exp(powers * (means @ point[self.spans[1]] - self.log_scale))
+        return Weights(factors * self.per_row.absolute, factors * self.per_row.squared)
 
     @cached_property
     def is_intercept(self) -> Array:
@@ -111,10 +134,13 @@ class PenaltySetup:
         used, places = self.loss.hypothesis.used, {k: np.flatnonzero(working[s]) for k, s in self.spans.items()}
         distinct = {(used[k], part.tobytes()): (used[k], part) for k, part in places.items()}
         slots = tuple(
-            list(distinct).index((used[k], places[k].tobytes())) if k in used else None for k in range(len(self.loss.held))
+            list(distinct).index((used[k], places[k].tobytes())) if k in used else None
+            for k in range(len(self.loss.held))
         )
         grams = tuple(self.columns[slot].gram(part) for slot, part in distinct.values())
-        hypothesis = Linear(slots, grams, tuple(self.loss.hypothesis.is_level[slot][part] for slot, part in distinct.values()))
+        hypothesis = Linear(
+            slots, grams, tuple(self.loss.hypothesis.is_level[slot][part] for slot, part in distinct.values())
+        )
         rows = batches.map(functools.partial(_narrowed, list(distinct.values())))
         return LikelihoodObjective(dataclasses.replace(self.loss, hypothesis=hypothesis), rows)
 
@@ -126,15 +152,21 @@ def _narrowed(places: list[tuple[int, Array]], batch: Batch) -> Batch:
 def set_up_penalty(problem: Problem, penalty: Penalty) -> PenaltySetup:
     intercepts = [Encoder(tuple(p for p in encoder.products if not p.parts)) for encoder in problem.encoders]
     bare = set_up(problem.with_first_columns(intercepts))
-    values = fit_setup(bare).predictors.values
-    null = np.concatenate([np.zeros(0), *(np.asarray(values[k]) for k in bare.hypothesis.spans)])
+    cold = start_values(bare.pilot)
+    if not (solution := optimise(bare.objective, cold, bare.pilot)).succeeded:
+        raise diagnosis.failure(bare, cold, solution)
+    null = solution.point
     units = _units(bare.objective, null)
-    constant = len(problem.slots) > 1 and (slot := problem.slots[1]) is not None and len(problem.encoders[slot].names) == 1
-    dispersion = dispersion_of(bare.objective, null, units[0]) if constant and 0 in units else None
+    power, dispersion = scaling_power(bare.objective, null, units.get(0, 1)), None
+    if power and problem.likelihood.free == (0, 1) and len(problem.encoders[bare.hypothesis.used[1]].names) == 1:
+        dispersion = Dispersion(bare.objective, null, power)
+    elif not power:
+        power = -2.0 if has_scale(bare.objective.loss) and not problem.likelihood.unit_free[0] else 0.0
+    log_scale = float(null[bare.hypothesis.spans[1].start]) if power else 0.0
     likelihood, held, slots = problem.likelihood, list(problem.held), list(problem.slots)
     if dispersion is not None:
-        held[1], slots[1] = float(np.exp(null[-1])), None
-        settings = problem.recipe.settings | {str(problem.family.parameters[1].option): float(np.exp(null[-1]))}
+        held[1], slots[1] = math.exp(log_scale), None
+        settings = problem.recipe.settings | {str(problem.family.parameters[1].option): math.exp(log_scale)}
         likelihood = dataclasses.replace(problem.recipe, settings=settings).likelihood(problem.family)
     columns = tuple(_columns(problem.batches, j, bool(e.names), penalty) for j, e in enumerate(intercepts))
     sizes = [len(each.scales) for each in columns]
@@ -145,9 +177,9 @@ def set_up_penalty(problem: Problem, penalty: Penalty) -> PenaltySetup:
     starts = np.zeros((2, loss.hypothesis.size))
     for k, span in spans_of(slots, sizes).items():
         own = bare.hypothesis.spans[k]
-        starts[:, span][:, : own.stop - own.start] = null[own], start_values(bare.pilot)[own]
+        starts[:, span][:, : own.stop - own.start] = null[own], cold[own]
     batches = problem.batches.map(functools.partial(_applied, columns))
-    return PenaltySetup(penalty, columns, batches, loss, starts[0], starts[1], units, dispersion)
+    return PenaltySetup(penalty, columns, batches, loss, starts[0], starts[1], units, power, log_scale, dispersion)
 
 
 def _applied(columns: tuple[Columns, ...], batch: Batch) -> Batch:
@@ -163,13 +195,15 @@ def _units(objective: LikelihoodObjective, null: Array) -> dict[int, float]:
         return float(scores @ (scores if batch.weights is None else scores / batch.weights))
 
     return {
-        k: 1.0 if likelihood.unit_free[k] else (objective.batches.total(functools.partial(squares, k)) / objective.weight or 1) ** -0.5
+        k: 1.0
+        if likelihood.unit_free[k]
+        else (objective.batches.total(functools.partial(squares, k)) / objective.weight or 1) ** -0.5
         for k in likelihood.free
     }
 
 
 def _columns(batches: Batches[Batch], slot: int, has_intercept: bool, penalty: Penalty) -> Columns:
-    origin = first_row(batches.sample(100).batches[0].designs[slot]) * has_intercept
+    origin = first_row(batches.first.designs[slot]) * has_intercept
     sums, weight = batches.total(lambda batch: (power_sums(batch.designs[slot], batch.weights, origin), batch.weight))
     offsets, squares = sums / weight
     variances = squares - offsets**2

@@ -65,11 +65,6 @@ class Dispersion:
     null: Array
     power: float
 
-    @property
-    def factor(self) -> float:
-        """The held loss, in multiples of the loss at sigma = 1."""
-        return math.exp(self.power * self.null[-1])
-
     @cached_property
     def _null_loss(self) -> float:
         return self.objective.evaluate(self.null, 0).value
@@ -92,18 +87,19 @@ class Dispersion:
         return shift + step, found.value + gain + slope * step
 
 
-def dispersion_of(objective: LikelihoodObjective, null: Array, unit: float) -> Dispersion | None:
-    """The dispersion of a model of intercepts, if its second and last parameter is one."""
-    if objective.loss.likelihood.free != (0, 1) or not has_scale(objective.loss):
+def scaling_power(objective: LikelihoodObjective, null: Array, unit: float) -> float | None:
+    """In a model of intercepts, the power of sigma that multiplies the loss in the mean, if that is all it does."""
+    if not has_scale(objective.loss):
         return None
-    batch = objective.batches.sample(200).batches[0]
+    batch, scale = (
+        objective.batches.sample(200).batches[0],
+        np.arange(len(null)) == objective.loss.hypothesis.spans[1].start,
+    )
     jitter = 0.01 * unit * np.cos(np.arange(batch.rows))
     batch = dataclasses.replace(batch, offset=jitter if batch.offset is None else jitter + batch.offset)
     loss = dataclasses.replace(objective.loss, compiled=False)
-    here, there = (loss.by_row(np.append(null[:-1], null[-1] + shift), 1, batch)[1][0] for shift in (0, 1))
+    here, there = (loss.by_row(null + shift * scale, 1, batch)[1][0] for shift in (0, 1))
     with np.errstate(all="ignore"):
         powers = np.log(there / here)
     powers = powers[np.isfinite(powers)]
-    if not len(powers) or np.ptp(powers) > 1e-9 or abs(powers[0]) < 0.5:
-        return None
-    return Dispersion(objective, null, round(float(powers[0]), 8))
+    return round(float(powers[0]), 8) if len(powers) and np.ptp(powers) < 1e-9 and powers[0] < -0.5 else None

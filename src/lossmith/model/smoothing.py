@@ -12,9 +12,10 @@ from lossmith.errors import ConvergenceError, InputError, SeparationError, liste
 from lossmith.hypotheses.encoder import Encoder, Part, Product
 from lossmith.hypotheses.features import Factor
 from lossmith.hypotheses.smooths import Groups, Smooth
-from lossmith.model import diagnosis
+from lossmith.model import diagnosis, smooth_kinks
 from lossmith.model.fitted import Model, Training, Uncertainty
-from lossmith.model.fitting import assemble
+from lossmith.model.assembly import assemble
+from lossmith.model.kinks import is_kinked
 from lossmith.model.problem import Problem, encode
 from lossmith.model.scale import scale_tilt
 from lossmith.model.smooth_posterior import describe
@@ -28,6 +29,8 @@ from lossmith.solvers.smoothness import Posterior, Priors
 from lossmith.tables.batches import Batches
 
 _SAMPLE_ROWS, _CHECKED_ROWS, _POOLED = 3_000, 10_000, 5
+# The curvature of a kinked loss is itself an estimate, so strengths that rest on it need not be settled finely.
+_SETTLED_KINKS = 0.01
 # A smooth is given more splines when its residuals show a pattern of this many standard deviations,
 # until one curve would have more coefficients than this (by margins), or all its curves together.
 _PATTERN, _MOST_GROWN, _MOST_GROWN_IN_ALL = 4.0, {1: 160, 2: 600}, 1_200
@@ -37,8 +40,7 @@ def fit_smooths(problem: Problem) -> Model:
     """The posterior mode, with the strength of each prior chosen by marginal likelihood."""
     _refuse_single_rows(problem)
     while True:
-        setup = set_up_smooths(problem)
-        posterior, solution = _choose(setup)
+        setup, posterior, solution = _choose(set_up_smooths(problem))
         encoders = _grown(setup, solution.point) if solution.succeeded else problem.encoders
         if encoders == problem.encoders:
             return _finish(setup, posterior, solution)
@@ -61,11 +63,29 @@ def _cold_start(setup: SmoothSetup) -> Array:
     return start
 
 
-def _choose(setup: SmoothSetup) -> tuple[Posterior, Solution]:
-    objective, parameters, cold = setup.objective, setup.whole.problem.family.parameters, _cold_start(setup)
+def _priors(setup: SmoothSetup) -> Priors:
+    parameters = setup.whole.problem.family.parameters
     leading = np.array([p.option == parameters[0].option for p in parameters])[setup.owners]
-    tilt = functools.partial(_tilt, setup, objective.raw.batches.sample(_SAMPLE_ROWS))
-    priors = Priors(setup.roughness, len(setup.hypothesis.runs), leading, tilt)
+    tilt = functools.partial(_tilt, setup, setup.objective.raw.batches.sample(_SAMPLE_ROWS))
+    return Priors(setup.roughness, len(setup.hypothesis.runs), leading, tilt)
+
+
+def _choose(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
+    """The strengths, and the setup whose objective they were chosen on."""
+    point = _cold_start(setup)
+    if not is_kinked(setup.whole.objective, setup.objective.to_raw(point)):
+        return setup, *_choose_from_cold(setup, point)
+    for is_first in (True, False, False):
+        setup = smooth_kinks.blunted(setup, point, is_first)
+        priors = _priors(setup)
+        start = smoothness.first_guess(setup.objective, priors, point) if is_first else point
+        posterior, solution = smoothness.choose(setup.objective, priors, start, settled=_SETTLED_KINKS)
+        point = solution.point
+    return setup, posterior, solution
+
+
+def _choose_from_cold(setup: SmoothSetup, cold: Array) -> tuple[Posterior, Solution]:
+    objective, priors = setup.objective, _priors(setup)
     wanted = max(_SAMPLE_ROWS, 20 * len(cold), setup.plain.pilot.rows)
     has_levels = any(isinstance(p.feature, Groups) or isinstance(p.feature.by, Factor) for p in setup.pieces)
     if 4 * wanted <= objective.rows and not has_levels:
@@ -152,9 +172,18 @@ def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model
     loss = found.value + float(found.gradient @ (solution.point - before))
     undetermined, notes = _boundaries(setup, solution, arrow)
     degrees = posterior.degrees(before)
+    if is_blunt := setup.objective.raw is not setup.whole.objective:
+        solution = dataclasses.replace(solution, point=smooth_kinks.sharpened(setup, posterior, solution.point))
+        loss = setup.whole.objective.evaluate(setup.objective.to_raw(solution.point), 0).value
     predictors, covariance, undetermined = describe(setup, free, arrow, before, solution.point, degrees, undetermined)
     uncertainty = Uncertainty(covariance, undetermined, "Bayesian, given the smoothness chosen by marginal likelihood")
-    model = assemble(setup.plain, solution.point[setup.plain_places], [*chosen.history, loss], uncertainty, notes)
+    model = assemble(
+        setup.plain,
+        solution.point[setup.plain_places],
+        [loss] if is_blunt else [*chosen.history, loss],
+        uncertainty,
+        notes,
+    )
     training = Training(setup.whole, setup.objective.to_raw(solution.point))
     return dataclasses.replace(model, predictors=predictors, degrees_of_freedom=float(degrees.sum()), training=training)
 

@@ -16,9 +16,9 @@ from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.newton import rounding
 from lossmith.solvers.objective import Evaluation, Objective
 
-_STEPS, _REACH = 300, 3.0
+_STEPS, _REACH, _OVERFLOWING = 150, 3.0, 1e290
 # A zero whose gradient is less than this share of its threshold is not expected to move in one step.
-NEARLY_FREE = 0.8
+_NEARLY_FREE = 0.8
 # Gives repeated columns, or more columns than rows, a unique step. It does not move the optimum.
 _DAMPING = 1e-10
 # A step that leaves more than this share of the decrement came from a Hessian that is out of date.
@@ -87,35 +87,36 @@ class Follower:
     def move_to(self, point: Array) -> None:
         self.point, self.now, self.is_exact = point, self.objective.evaluate(point, 2), True
 
-    def minimise(self, weights: Weights, tolerance: float) -> tuple[Array, float] | None:
-        """The minimum and the objective's own value there, or None if there is none within reach."""
-        objective, previous = self.objective, np.inf
-        tolerance *= min(objective.weight / objective.rows, 1)
+    def expected(self, point: Array) -> float:
+        """The objective's own value at a point close by."""
+        step = point - self.point
+        return self.now.value + float(step @ (self.now.gradient + self.now.hessian @ step / 2))
+
+    def minimise(self, weights: Weights, tolerance: float, movable: Array) -> Array | None:
+        """The minimum over the coefficients marked as `movable`, or None if there is none within reach."""
+        previous, unit = np.inf, min(self.objective.weight / self.objective.rows, 1)
         for _ in range(_STEPS):
-            if not self.now.is_finite:
+            if not (self.now.is_finite and np.abs(self.now.hessian).max(initial=0) < _OVERFLOWING):
                 return None
-            target = self._target(weights)
-            step = target - self.point
+            target, noise = self._target(weights, movable), rounding(self.objective, self.now.value)
             change = weights.absolute @ (np.abs(target) - np.abs(self.point))
-            decrement = -float((self.now.gradient + weights.squared * self.point) @ step + change)
-            if decrement <= tolerance:
-                return target, self.now.value + float(step @ (self.now.gradient + self.now.hessian @ step / 2))
+            decrement = -float((self.now.gradient + weights.squared * self.point) @ (target - self.point) + change)
             is_stale = decrement > _STALE * previous
+            if decrement <= max(tolerance * unit, noise * (is_stale and self.is_exact), 1e-3 * noise):
+                return target
             if is_stale and not self.is_exact:
                 self.move_to(self.point)
-            elif not self._advance(target, weights, decrement, exactly=is_stale):
-                if self.is_exact:
-                    return (self.point, self.now.value) if decrement < 1e3 * rounding(objective, self.now.value) else None
-                self.move_to(self.point)
-            elif is_stale and decrement < rounding(objective, self.now.value):
-                return self.point, self.now.value
-            else:
+            elif self._advance(target, weights, decrement, exactly=is_stale):
                 previous = decrement
+            elif self.is_exact:
+                return self.point if decrement < 1e3 * noise else None
+            else:
+                self.move_to(self.point)
         return None
 
-    def _target(self, weights: Weights) -> Array:
+    def _target(self, weights: Weights, movable: Array) -> Array:
         point, gradient = self.point, self.now.gradient + weights.squared * self.point
-        free = (point != 0) | (np.abs(gradient) >= NEARLY_FREE * weights.absolute)
+        free = movable & ((point != 0) | (np.abs(gradient) >= _NEARLY_FREE * weights.absolute))
         hessian = unbent(self.now.hessian[free][:, free] + np.diag(weights.squared[free]))
         hessian[np.diag_indices_from(hessian)] *= 1 + _DAMPING
         target = point.copy()

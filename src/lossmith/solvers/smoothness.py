@@ -109,7 +109,7 @@ def first_guess(objective: Objective, priors: Priors, start: Array) -> Array:
             sizes = np.abs(found.hessian[diagonal_places(found.hessian, priors.runs)])
             precision = np.exp(_moderate(found.hessian, priors)) @ priors.roughness
             posterior = Posterior(objective, priors.runs, precision, zero, damping=1e6 * sizes * ~moving)
-            point = _stepped(posterior, point, 0.01 * objective.rows, 10).point
+            point = stepped(posterior, point, 0.01 * objective.rows, 10).point
     return point
 
 
@@ -131,7 +131,7 @@ def choose(
         caution = np.where(change * last < -0.5 * last**2, caution / 2, np.minimum(1.2 * caution, 1))
         logs, last, tilt = logs + caution * change, change, priors.tilt(point, degrees)
         posterior = Posterior(objective, priors.runs, np.exp(logs) @ priors.roughness, tilt)
-        solution = _stepped(posterior, point, 0, 1)
+        solution = stepped(posterior, point, 0, 1)
         point, found = solution.point, objective.evaluate(solution.point, 2)
         history.append(found.value)
         fall = solution.history[0] - solution.value - newton.rounding(objective, found.value)
@@ -140,7 +140,7 @@ def choose(
     return posterior, dataclasses.replace(solution, stop=Stop.STEP_LIMIT, history=tuple(history))
 
 
-def _stepped(posterior: Posterior, start: Array, tolerance: float, steps: int) -> Solution:
+def stepped(posterior: Posterior, start: Array, tolerance: float, steps: int) -> Solution:
     """A few Newton steps. The last is taken on trust, and so is taken back if it leaves the domain."""
     solution = posterior.minimise(start, tolerance, steps, rough=True)
     if posterior.objective.evaluate(solution.point, 2).is_finite:
@@ -154,7 +154,7 @@ def confine(posterior: Posterior, point: Array, constraints: Array) -> tuple[Pos
     errors = np.sqrt(np.einsum("ij,ij->i", constraints @ covariance, constraints))
     for stiffness in _STIFFNESS:
         posterior = dataclasses.replace(posterior, walls=constraints * (np.sqrt(stiffness) / errors[:, None]))
-        point = _stepped(posterior, point, 1e-8, 100).point
+        point = stepped(posterior, point, 1e-8, 100).point
     return posterior, point
 
 

@@ -15,6 +15,7 @@ from lossmith.families.family import Family
 from lossmith.families.from_loss import explain_loss, family_from_loss
 from lossmith.families.mixture import mixture
 from lossmith.families.nll import nll
+from lossmith.families.penalties import ElasticNet, Lasso, Ridge
 from lossmith.families.registry import hurdle, zero_inflated
 from lossmith.model.bootstrap import Bootstrap
 from lossmith.model.distribution import Distribution
@@ -27,13 +28,16 @@ __all__ = [
     "ConvergenceError",
     "Derivation",
     "Distribution",
+    "ElasticNet",
     "Family",
     "File",
     "Fit",
     "InputError",
+    "Lasso",
     "LossmithError",
     "LossmithWarning",
     "RatioTest",
+    "Ridge",
     "Scores",
     "SeparationError",
     "compare",

@@ -9,6 +9,7 @@ import pandas as pd
 
 from lossmith.api.assessment import AssessmentMethods
 from lossmith.api.inference import InferenceMethods
+from lossmith.api.penalised import PenalisedMethods
 from lossmith.api.storage import StorageMethods
 from lossmith.api.unsupervised import UnsupervisedMethods
 from lossmith.arrays import Array
@@ -20,7 +21,7 @@ from lossmith.model.fitted import ByParameter
 from lossmith.model.summary import Summary, coefficient_table, summarise
 
 
-class Fit(InferenceMethods, AssessmentMethods, StorageMethods, UnsupervisedMethods):
+class Fit(InferenceMethods, AssessmentMethods, PenalisedMethods, StorageMethods, UnsupervisedMethods):
     """A fitted model. Print it for the assumption, the loss that it implies, and the coefficients.
 
     Methods that take `new` accept whatever `fit` accepts as a table, or a matrix after `fit_arrays`. Without

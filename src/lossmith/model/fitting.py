@@ -10,17 +10,18 @@ import numpy as np
 from lossmith.errors import InputError
 from lossmith.families.mixture import Mixture
 from lossmith.families.modifiers import underlying
-from lossmith.model.assembly import assemble as assemble
 from lossmith.model.assembly import model_at
 from lossmith.model.firth import fit_firth
 from lossmith.model.fitted import Model
 from lossmith.model.location import by_least_squares
 from lossmith.model.mixture_fitting import fit_mixture
 from lossmith.model.optimise import optimise
+from lossmith.model.penalised import fit_penalised
 from lossmith.model.problem import Batch, Problem, prepare
 from lossmith.model.progress import progress
 from lossmith.model.recipe import Recipe
 from lossmith.model.setup import Setup, set_up
+from lossmith.model.smoothing import fit_smooths
 from lossmith.model.starts import start_values
 from lossmith.tables.table import Table
 from lossmith.threads import single_threaded_blas
@@ -38,9 +39,15 @@ def fit_model(recipe: Recipe, table: Table) -> Model:
 
 
 def fit_problem(problem: Problem) -> Model:
-    wide = sum(len(encoder.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
+    methods = problem.recipe.methods
+    has_prior = methods.get("penalty", "firth") != "firth"
+    wide = not has_prior and sum(len(encoder.plain.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
     with contextlib.nullcontext() if wide else single_threaded_blas():
         _refuse_constant_response(problem)
+        if has_prior:
+            return fit_penalised(problem)
+        if problem.has_smooths and not methods.keys() & {"solver", "hypothesis", "penalty"}:
+            return fit_smooths(problem)
         return fit_setup(set_up(problem))
 
 

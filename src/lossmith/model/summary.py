@@ -12,6 +12,7 @@ import scipy.special
 
 from lossmith.errors import InputError
 from lossmith.model.fitted import Model
+from lossmith.model.terms import penalty_lines, shown_names, term_rows
 
 _HEADINGS = ("", "estimate", "std error", "statistic", "p-value", "2.5%", "97.5%")
 
@@ -103,15 +104,17 @@ def summarise(model: Model) -> Summary:
             continue
         link, names = model.likelihood.links[k], model.predictors.names(k)
         title = f"{parameter.name} ({link.name} link)"
-        if names == ["Intercept"] and link.name != "identity" and (k or "offset" not in model.inputs.sources):
+        constant = names == ["Intercept"] and not term_rows(model, k)
+        if constant and link.name != "identity" and (k or "offset" not in model.inputs.sources):
             title += f" = {float(link.to_parameter(model.predictors.coefficients(k)[0])):.6g}"
-        rows = [(name, *_cells(*table.loc[parameter.name, name])) for name in names]
-        tables.append((title, [_HEADINGS, *rows]))
+        rows = [(name, *_cells(*table.loc[parameter.name, name])) for name in shown_names(model, k)]
+        tables.append((title, [_HEADINGS, *rows, *term_rows(model, k)]))
     counted = f"{model.rows:,} rows" + (
         f" of total weight {model.observations:,.6g}" if "weights" in model.inputs.sources else ""
     )
     closing = [
         ("Fit", f"{counted}, log-likelihood {model.log_likelihood:.3f}, AIC {model.aic:.3f}, BIC {model.bic:.3f}"),
+        *penalty_lines(model),
         ("Errors", model.uncertainty.method if model.uncertainty else "none for this kind of fit"),
         *(("Note", note) for note in model.notes),
     ]

@@ -1,0 +1,206 @@
+"""Fitting by gradient descent or Adam, and saying how near the optimum that came."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.hypotheses.design import Design, Ones
+from lossmith.hypotheses.linear import Linear
+from lossmith.model.assembly import assemble, model_at, usual_uncertainty
+from lossmith.model.diagnosis import last_iterate
+from lossmith.model.fitted import Model, Uncertainty
+from lossmith.model.kink_information import spread_directions
+from lossmith.model.kinks import is_kinked
+from lossmith.model.objective import LikelihoodObjective
+from lossmith.model.optimise import optimise
+from lossmith.model.problem import Batch, Problem, complete_rows, encode
+from lossmith.model.revisit import only_batch
+from lossmith.model.setup import Setup, set_up
+from lossmith.model.starts import start_values
+from lossmith.solvers.curvature import Curvature
+from lossmith.solvers.descent import Descent, Run, descend
+from lossmith.solvers.newton import DRIFTING
+from lossmith.tables.batches import Batches
+from lossmith.tables.folds import holdout
+from lossmith.tables.table import Table, as_table
+from lossmith.tables.wanted import named_in
+
+# Distances from the optimum in standard errors: too small to mention, and too large for those errors to hold.
+NEGLIGIBLE, _FAR = 0.05, 1.0
+_SCALING_ROWS = 2_000
+_ENDINGS = {
+    "step limit": ("ran out of steps", "Allow more steps, or raise the learning rate or momentum."),
+    "callback": ("was stopped by a callback", ""),
+    "plateau": ("stopped making progress", "Add momentum, use larger batches, or use the default solver."),
+    "converged": ("met its tolerance", "Lower the tolerance."),
+}
+
+
+def fit_by_descent(problem: Problem) -> Model:
+    solver, seed = problem.recipe.methods["solver"], problem.recipe.methods.get("seed", 0)
+    if not isinstance(solver, Descent):
+        raise InputError(f"solver must be lossmith.GradientDescent(...) or lossmith.Adam(...), not {solver!r:.60}.")
+    if "penalty" in problem.recipe.methods:
+        raise InputError("A penalty is fitted by a solver of its own. Leave out solver or penalty.")
+    problem, held_out = _held_out(problem, solver, seed)
+    setup = set_up(problem)
+    start = _constant_start(setup)
+    run = descend(solver, _Likelihood(setup, held_out, is_kinked(setup.pilot, start)), start, seed)
+    loss = run.loss * setup.objective.weight
+    uncertainty, notes = None, []
+    if run.ending != "early stopping" and run.history.best in (None, len(run.history) - 1):
+        gap, uncertainty, notes = _shortfall(setup, start, run.point, loss)
+        distance = math.sqrt(2 * max(gap, 0))
+        if distance > max(NEGLIGIBLE, 3 * (solver.tolerance or 0)):
+            notes.append(unconverged(run, distance))
+        uncertainty = uncertainty if distance <= _FAR else None
+    return dataclasses.replace(assemble(setup, run.point, [loss], uncertainty, notes), history=run.history)
+
+
+def unconverged(run: Run, distance: float) -> str:
+    cause, remedy = _ENDINGS[run.ending]
+    return (
+        f"The descent {cause} at step {run.history.steps[-1]:,} and has not converged: it is about {distance:.3g} "
+        f"standard errors from the optimum, where the log-likelihood is {distance**2 / 2:.3g} higher. {remedy}"
+    ).strip()
+
+
+def _constant_start(setup: Setup) -> Array:
+    """The start values of the model that has intercepts alone, so that the descent does the learning."""
+    hypothesis, pilot = setup.hypothesis, setup.pilot
+    counts = [int(encoder.names[:1] == ["Intercept"]) for encoder in setup.problem.encoders]
+    if not all(counts[slot] for slot in hypothesis.used.values()):
+        return start_values(pilot)
+    only = tuple(np.ones((1, 1)) for _ in counts), tuple(np.ones(1, dtype=bool) for _ in counts)
+    loss = dataclasses.replace(pilot.loss, hypothesis=Linear(hypothesis.slots, *only))
+
+    def intercepts(batch: Batch) -> Batch:
+        return dataclasses.replace(
+            batch, designs=(Design((Ones(batch.rows),), np.arange(1), batch.rows),) * len(counts)
+        )
+
+    point = np.zeros(pilot.size)
+    point[[span.start for span in hypothesis.spans.values()]] = start_values(
+        LikelihoodObjective(loss, pilot.batches.map(intercepts))
+    )
+    return point
+
+
+def _shortfall(setup: Setup, start: Array, point: Array, loss: float) -> tuple[float, Uncertainty | None, list[str]]:
+    """How much lower the loss could go, with the uncertainty and the notes of a fit that got there."""
+    objective = setup.objective
+    if not is_kinked(setup.pilot, point):
+        found = objective.evaluate(point, 2)
+        curvature = Curvature(found.hessian)
+        step = curvature.solve(found.gradient)
+        decrement = float(step @ found.gradient)
+        # A long step that gains little is on its way to a boundary, where the quadratic model says nothing.
+        is_near = curvature.is_definite and decrement <= 0.01 * objective.weight
+        if is_near and objective.drift(step) <= DRIFTING + 30 * math.sqrt(decrement):
+            return decrement / 2, usual_uncertainty(setup, curvature.inverse(), np.zeros(len(point), bool)), []
+    best = model_at(setup, start, optimise(objective, point, setup.pilot))
+    return loss + best.log_likelihood, best.uncertainty, list(best.notes[len(setup.problem.notes + setup.notes) :])
+
+
+def _held_out(problem: Problem, solver: Descent, seed: Any) -> tuple[Problem, Batch | None]:
+    """The problem without the rows that are held out, and those rows."""
+    if solver.validation_share is not None:
+        batch = only_batch(problem.batches, "Holding out a share of the rows")
+        training, test = holdout(problem.table, solver.validation_share, seed=seed)
+        rest = dataclasses.replace(problem, batches=Batches([batch.take(training)]), table=problem.table.take(training))
+        return rest, batch.take(test)
+    if solver.validation is None:
+        return problem, None
+    recipe, inputs = problem.recipe, problem.inputs
+    table: Table = as_table(solver.validation, named_in(recipe.formula, recipe.settings, recipe.sources))
+    parts = (*problem.encoders, *inputs.responses)
+    columns = functools.reduce(operator.iadd, (part.columns for part in parts), inputs.columns(inputs.sources))
+    table, notes = complete_rows(recipe, table, columns)
+    noted = dataclasses.replace(problem, notes=(*problem.notes, *(f"In validation: {note}" for note in notes)))
+    return noted, encode(table, problem.family, inputs, problem.encoders)
+
+
+def batch_gradient(objective: LikelihoodObjective, point: Array, rows: Array) -> Array:
+    """What some rows suggest that the gradient of the summed loss is."""
+    batch = only_batch(objective.batches, "Descent by mini-batches").take(rows)
+    return objective.loss.sums(point, 1, batch)[1] * (objective.rows / len(rows))
+
+
+@dataclass(frozen=True, eq=False)
+class _Likelihood:
+    """The mean loss, in units where the columns are uncorrelated and each predictor has a curvature of about 1."""
+
+    setup: Setup
+    test: Batch | None
+    has_kinks: bool
+    # Mini-batches jitter the loss, even about a start that is already the optimum.
+    slack = 0.1
+
+    @property
+    def rows(self) -> int:
+        return self.setup.objective.rows
+
+    def on_all(self, point: Array) -> tuple[float, Array]:
+        found, weight = self.setup.objective.evaluate(point, 1), self.setup.objective.weight
+        return found.value / weight, found.gradient / weight
+
+    def on_some(self, point: Array, rows: Array) -> Array:
+        return batch_gradient(self.setup.objective, point, rows) / self.setup.objective.weight
+
+    def held_out(self, point: Array) -> float | None:
+        if self._test is None:
+            return None
+        return self.setup.objective.loss.sums(point, 0, self._test)[0] / self._test.weight
+
+    def distance(self, gradient: Array) -> float:
+        return math.sqrt(self.setup.objective.weight * float(gradient @ gradient))
+
+    def named(self, point: Array) -> Any:
+        return last_iterate(self.setup, point)
+
+    def units(self, point: Array) -> Array:
+        sample, likelihood = self._sample, self.setup.problem.likelihood
+        bends, squares = (sums / sample.weight for sums in sample.batches.total(functools.partial(self._sums, point)))
+        blocks = []
+        for k, bend, square in zip(likelihood.free, bends, squares, strict=True):
+            # A kink has no curvature by row, and a scale that is far too large has next to none.
+            is_shape = k > 0 and likelihood.unit_free[k]
+            curvature = square if self.has_kinks and not is_shape else max(bend, min(square, 1) * is_shape)
+            blocks.append(self._whitening[k] / math.sqrt(curvature if 0 < curvature < math.inf else 1))
+        return scipy.linalg.block_diag(np.zeros((0, 0)), *blocks)
+
+    def _sums(self, point: Array, batch: Batch) -> tuple[Array, Array]:
+        _, gradient, hessian = self._sample.loss.by_row(point, 2, batch)
+        weights = 1 if batch.weights is None else batch.weights
+        bends = [np.abs(hessian.get((k, k), 0)).sum() for k in gradient]
+        return np.array(bends), np.array([(line**2 / weights).sum() for line in gradient.values()])
+
+    @cached_property
+    def _sample(self) -> LikelihoodObjective:
+        return (
+            self.setup.pilot.sample(_SCALING_ROWS) if self.setup.pilot is not self.setup.objective else self.setup.pilot
+        )
+
+    @cached_property
+    def _whitening(self) -> dict[int, Array]:
+        hypothesis = self.setup.hypothesis
+        roots = [spread_directions(Curvature(gram).inverse(), len(gram)) for gram in hypothesis.grams]
+        return {k: roots[slot] for k, slot in hypothesis.used.items()}
+
+    @cached_property
+    def _test(self) -> Batch | None:
+        if self.test is None:
+            return None
+        designs = (basis.apply(design) for basis, design in zip(self.setup.bases, self.test.designs, strict=True))
+        return dataclasses.replace(self.test, designs=tuple(designs))

@@ -22,7 +22,7 @@ def catalogue_rows() -> list[dict[str, Any]]:
             "aliases": aliases_of(family),
             "support": family.domain.words,
             "parameters": _parameters(family),
-            "loss": derive(family).name.removeprefix(f"{family.name} "),
+            "loss": derive(family).name.replace(f"{family.name} negative", "negative"),
             "use": family.about,
         }
         for family in registered_families()

@@ -67,7 +67,7 @@ generalized_normal = declare(
     parameter("nu", "positive", "2"),
     let={
         **_Z,
-        "x": "where(z**2 > 0, exp(nu*log(z**2)/2), 0)",
+        "x": "abs(z)**nu",
         "tail": "where(x > 0, log_gamma_sf(1/nu, x), log1p(-abs(z)/gamma(1 + 1/nu))) - log(2)",
         "mass": "2*min(probability, 1 - probability)",
     },

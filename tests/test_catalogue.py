@@ -146,7 +146,7 @@ def test_huber_is_scipys_loss_made_into_a_density():
         parts = zip(pieces, pieces[1:], strict=False)
         return sum(integrate.quad(lambda z: z**power * np.exp(-special.huber(1.2, z)), *part)[0] for part in parts)
 
-    family, values, z = family_named("huber"), (1, 2, 1.2), np.array([-4, -0.5, 0.3, 2])
+    family, values, z = family_named("huber"), (1, 2, 1.2), np.array([-4, -0.6, 0.3, 2])
     expected, cdf = -special.huber(1.2, z) - np.log(2 * moment(0)), np.array([moment(0, end) for end in z]) / moment(0)
     assert_allclose(value_of(family, family.log_density, values, 1 + 2 * z), expected)
     check_tails(family, values, 1 + 2 * z, cdf, 1 - cdf)

@@ -178,7 +178,8 @@ def _log_integral(graph: Node, point: Node, limit: Node, side: Node) -> Node:
     density = _Density(graph, point)
     slope = substituted(derivative(graph, point), {point: limit})
     downhill = where(slope < 0, 1, -1)
-    width = frozen(_width(density)(limit, downhill * minimum(3 / magnitude(slope), 1e150), *density.inputs))
+    # The nodes lie densest a few widths out, and that is where a density may fall off a cliff.
+    width = frozen(_width(density)(limit, downhill * minimum(3 / magnitude(slope), 1e150), *density.inputs)) / 8
     total = log_series(_Spread(density), (limit, width, *density.inputs), 0, _QUADRATURE_STEP, -math.inf, math.inf)
     tail = total + frozen(log(magnitude(width)))
     return where(equal(downhill, side), tail, log1mexp(tail))

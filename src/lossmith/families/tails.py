@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 
 import sympy
 
@@ -49,7 +50,8 @@ def _log_tail(family: Family, at: sympy.Expr | None, side: int) -> sympy.Expr:
 
 
 def _end(value: float) -> sympy.Expr:
-    return sympy.Rational(value) if math.isfinite(value) else sympy.oo * int(math.copysign(1, value))
+    """The largest number stands for infinity, which SymPy knows that no response reaches."""
+    return sympy.Rational(value) if math.isfinite(value) else sympy.Float(math.copysign(sys.float_info.max, value))
 
 
 def _inside(family: Family, side: int) -> sympy.Expr:

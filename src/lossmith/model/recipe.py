@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +57,7 @@ def given_name(option: str) -> str:
 
 def make_recipe(formula: str, family: str | Family, options: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
     """The recipe for the arguments of `fit`, and the columns to add to the table for options given as arrays."""
-    options = {name: value for name, value in options.items() if value is not None}
+    options = {_unescaped(name): value for name, value in options.items() if value is not None}
     family = observed(family_named(family), options)
     row_options = [*ROW_OPTIONS, *(known.name for known in family.known)]
     accepted = [*family.options, *row_options, "link", *METHOD_OPTIONS, *CENSORING, *TRUNCATION]
@@ -78,6 +79,11 @@ def make_recipe(formula: str, family: str | Family, options: Mapping[str, Any]) 
             sources[name], arrays[given_name(name)] = given_name(name), value
     methods = {name: options[name] for name in METHOD_OPTIONS if name in options}
     return Recipe(formula, family, settings, sources, _links(family, options.get("link", {})), methods), arrays
+
+
+def _unescaped(option: str) -> str:
+    """A parameter called lambda is given as lambda_."""
+    return option[:-1] if option.endswith("_") and keyword.iskeyword(option[:-1]) else option
 
 
 def _setting(parameter: Parameter, value: Any) -> str | float:

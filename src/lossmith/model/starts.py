@@ -8,7 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from lossmith.arrays import Array
+from lossmith.families.mixture import Mixture
+from lossmith.families.modifiers import underlying
 from lossmith.model.constants import Rows, constant_predictors, stand_in
+from lossmith.model.joint_starts import joint_start
 from lossmith.model.least_squares import regress
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
@@ -18,8 +21,14 @@ _SUMMARY_ROWS = 20_000
 
 def start_values(objective: LikelihoodObjective) -> Array:
     """Coefficients from which to minimise. The objective may be on a sample."""
-    few = objective.sample(_SUMMARY_ROWS).batches.batches
     likelihood = objective.loss.likelihood
+    if isinstance(underlying(likelihood.family), Mixture):
+        from lossmith.model.mixture_search import mixture_start  # it starts its components from here
+
+        return mixture_start(objective)
+    if len(likelihood.family.responses) > 1:
+        return joint_start(objective)
+    few = objective.sample(_SUMMARY_ROWS).batches.batches
     data = [np.concatenate(parts) for parts in zip(*(batch.data for batch in few), strict=True)]
     weights = np.concatenate([np.ones(b.rows) if b.weights is None else b.weights for b in few])
     rows = Rows.standing_for(likelihood.family, data, weights)
@@ -36,7 +45,7 @@ def start_values(objective: LikelihoodObjective) -> Array:
 def _suits_regression(objective: LikelihoodObjective, rows: Rows) -> bool:
     """Whether the first parameter is a typical value of the response, which its link can transform."""
     family, link = rows.family, objective.loss.likelihood.links[0]
-    if 0 not in objective.loss.hypothesis.used or family.domain.discrete or len(family.responses) > 1:
+    if 0 not in objective.loss.hypothesis.used or family.domain.discrete:
         return False
     is_typical = family.is_location or family.parameters[0].start in ("mean", "median")
     return is_typical and bool(np.isfinite(link.to_predictor(rows.data[0])).all())

@@ -96,12 +96,13 @@ inverse_gaussian = declare(
     let={
         "z": "(y/mu - 1)/(sigma*sqrt(y))",
         "mirrored": "2/(mu*sigma**2) + log_normal_cdf(-(y/mu + 1)/(sigma*sqrt(y)))",
+        "above": "log_normal_cdf(-z) + log1mexp(mirrored - log_normal_cdf(-z))",
     },
     about="Positive amounts with a long right tail; the variance is sigma^2 mu^3.",
     mean="mu",
     variance="sigma**2*mu**3",
-    log_cdf="logsumexp(log_normal_cdf(z), mirrored)",
-    log_sf="log_normal_cdf(-z) + log1mexp(mirrored - log_normal_cdf(-z))",
+    log_cdf="where(z < 1, logsumexp(log_normal_cdf(z), mirrored), log1mexp(above))",
+    log_sf="above",
 )
 
 tweedie = declare(

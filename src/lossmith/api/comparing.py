@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from lossmith.assess.candidates import gather
 from lossmith.assess.comparison import Outcome, run_comparison
 from lossmith.assess.scores import checked_level, finite
 from lossmith.assess.validation import plan_folds
-from lossmith.errors import warn
+from lossmith.errors import InputError, unknown, warn
 from lossmith.families.family import Family
 from lossmith.tables.table import as_table
 from lossmith.tables.wanted import named_in
@@ -96,6 +97,11 @@ def compare(
     The folds keep rows with the same `group` together, or follow the column `time`, so that only the past predicts
     the future. `level` is that of the intervals whose coverage is given. Other options are those of `fit`.
     """
+    if "family" in options:
+        raise InputError("compare tries several families. Give them as a list: families=[...].")
+    for name in options:
+        if near := difflib.get_close_matches(name, ("families", "folds", "group", "time", "seed", "level"), 1, 0.8):
+            raise unknown("option called", name, near)
     level = checked_level(level)
     if "hypothesis" in options:
         options["seed"] = seed

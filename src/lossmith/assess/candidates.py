@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lossmith.assess.responses import read_response
-from lossmith.errors import InputError, listed
+from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Family
 from lossmith.families.registry import family_named
 from lossmith.hypotheses.features import Factor, Scalar
@@ -176,8 +176,6 @@ def _as_list(families: Any) -> list[Any]:
 
 
 def _arrays_as_columns(options: Options, table: Table) -> tuple[Options, Table]:
-    if "family" in options:
-        raise InputError("compare tries several families. Give them as a list: families=[...].")
     options = {name: value for name, value in options.items() if value is not None}
     arrays = {k: v for k, v in options.items() if hasattr(v, "__len__") and not isinstance(v, str | Mapping)}
     arrays = {name: values for name, values in arrays.items() if name not in METHOD_OPTIONS}
@@ -228,7 +226,7 @@ def _refuse_unused(options: Options, candidates: list[Candidate], automatic: boo
     for option, value in options.items():
         is_plain = _is_formula(value) and not any(terms_of(value, ("x",)))
         if _is_parameter(option, value) and option not in taken and not (automatic and is_plain):
-            raise InputError(f"None of the candidates has a parameter called {option!r}; they have {listed(taken)}.")
+            raise unknown("parameter of any candidate called", option, sorted(taken))
 
 
 def _named_apart(candidates: list[Candidate]) -> tuple[Candidate, ...]:

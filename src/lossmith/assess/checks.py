@@ -57,7 +57,9 @@ def slice_count(forecast: Forecast, most: int) -> int:
 
 
 def coverage_by_slice(forecast: Forecast, covariate: Covariate, level: float) -> tuple[Rates, list[str]]:
-    slices, names = covariate.slices(forecast.weights, min(slice_count(forecast, 7), 4 + int(forecast.effective_rows // 500)))
+    slices, names = covariate.slices(
+        forecast.weights, min(slice_count(forecast, 7), 4 + int(forecast.effective_rows // 500))
+    )
     return rates(forecast, forecast.share_within(level), level, slices), names
 
 

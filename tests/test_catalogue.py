@@ -1,5 +1,6 @@
 """Every family against an outside witness, in NumPy and compiled; its names; and its start values."""
 
+import itertools
 import math
 import runpy
 from types import SimpleNamespace
@@ -143,7 +144,7 @@ def test_von_mises_agrees_with_scipy(sigma):
 def test_huber_is_scipys_loss_made_into_a_density():
     def moment(power, end=np.inf):
         pieces = np.minimum([-np.inf, -1.2, 1.2, np.inf], end)
-        parts = zip(pieces, pieces[1:], strict=False)
+        parts = itertools.pairwise(pieces)
         return sum(integrate.quad(lambda z: z**power * np.exp(-special.huber(1.2, z)), *part)[0] for part in parts)
 
     family, values, z = family_named("huber"), (1, 2, 1.2), np.array([-4, -0.6, 0.3, 2])
@@ -240,7 +241,7 @@ def test_the_compiled_kernel_equals_numpys(name, option, sweep, rng):
     known = [1.0 * rng.integers(1, 30, rows) for _ in family.known]
     classes = (0, 1, 2) if family.support == "classes" else None
     y = ls.Distribution(Likelihood.usual(family), predictors, tuple(known), rows, classes).sample(seed=rng)
-    known += {"event": [rng.integers(0, 2, rows)], "upper": [y * rng.choice([1, 2, np.inf], rows)], None: []}[option]
+    known += {"event": [rng.integers(0, 2, rows)], "upper": [y + rng.choice([0, 2, np.inf], rows)], None: []}[option]
     likelihood, results = Likelihood.usual(observed(family, [option])), []
     for compiled in (False, True):
         kernel = kernel_for(likelihood, (False, *[True] * (len(predictors) - 1)), 2, compiled)

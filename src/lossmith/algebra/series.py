@@ -31,7 +31,7 @@ Term = Callable[..., Node]
 
 # A term this far below the largest, on the log scale, is lost in the rounding of the sum.
 _NEGLIGIBLE = 37
-_QUADRATURE_STEP = 1 / 10
+_QUADRATURE_STEP = 1 / 14
 
 
 def log_series(

@@ -86,6 +86,8 @@ def _erfcx_coefficients() -> list[float]:
     with mpmath.workdps(40):
 
         def flattened(t: mpmath.mpf) -> mpmath.mpf:
+            if t == 1:
+                return 2 / mpmath.sqrt(mpmath.pi)
             x = _ERFCX_PIVOT * (1 + t) / (1 - t)
             return (1 + 2 * x) * mpmath.erfc(x) * mpmath.exp(x * x)
 

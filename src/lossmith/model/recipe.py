@@ -19,7 +19,7 @@ from lossmith.families.registry import family_named
 from lossmith.records import record
 
 ROW_OPTIONS = ("weights", "offset")
-METHOD_OPTIONS = ("solver", "penalty", "hypothesis", "seed")
+METHOD_OPTIONS = ("solver", "penalty", "hypothesis", "seed", "start", "bounds")
 
 
 @record("recipe")

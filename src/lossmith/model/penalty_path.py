@@ -22,7 +22,7 @@ from lossmith.tables.batches import Batches
 
 # Up to this many coefficients, all are in the Hessian. With more, only those that are not zero or soon may not be.
 _ALL_WORKING, _SPARE = 300, 60
-_TURNS = 200
+_STEPS = 400
 # Kinks are rounded over these shares of the rows' typical distance from them: the first on a path, and all at its end.
 _ROUNDING = (0.05, *10.0 ** -np.arange(2, 9))
 # Squared distances from the optimum, in standard errors, from which one last step is enough.
@@ -43,9 +43,9 @@ class Stop:
 class Walker:
     def __init__(self, setup: PenaltySetup, batches: Batches[Batch]) -> None:
         self.setup, self.whole = setup, LikelihoodObjective(setup.loss, batches)
-        self.point, self.corners, self.widths = setup.null, find_corners(self.whole, setup.null), np.zeros(0)
-        if self.corners.switches:
-            self.widths = _ROUNDING[0] * typical_widths(self.whole, self.point, self.corners)
+        self.point, self.corners = setup.null, find_corners(self.whole, setup.null)
+        self.distances, self.degrees = typical_widths(self.whole, self.point, self.corners), 0.0
+        self.widths = _ROUNDING[0] * self.distances
         self.is_screened = bool(setup.penalty.l1_ratio) and setup.usable.sum() > _ALL_WORKING
         self._work_on(setup.is_intercept if self.is_screened else setup.usable)
 
@@ -104,7 +104,11 @@ class Walker:
 
     def _round(self, share: float) -> None:
         if self.corners.switches:
-            self.widths = share * typical_widths(self.exact, self.point[self.working], self.corners)
+            # Each coefficient can put a row on a kink, and with many the typical distance is no longer the noise's.
+            if 4 * self.degrees < self.whole.rows:
+                distances = typical_widths(self.exact, self.point[self.working], self.corners)
+                self.distances = np.maximum(distances, self.distances / 2)
+            self.widths = share * self.distances
             self._follow()
 
     def _follow(self) -> None:
@@ -118,7 +122,8 @@ class Walker:
             self._slopes, weights = self.gradient() if self.is_screened else self._slopes, self.weights(strength)
             if not self._admit(weights):
                 loss = self.exact.evaluate(self.point[self.working], 0).value if self.corners.switches else loss
-                return Stop(self.point, loss, self.follower.degrees(self.point[self.working], weights[self.working]))
+                self.degrees = self.follower.degrees(self.point[self.working], weights[self.working])
+                return Stop(self.point, loss, self.degrees)
         return None
 
     def _minimise(self, strength: float, tolerance: float) -> float | None:
@@ -126,7 +131,8 @@ class Walker:
         follower, places = self.follower, np.flatnonzero(self.working)
         first = places < self.setup.spans[0].stop if self.setup.follows_scale else places >= 0
         self.point = self.point.copy()
-        for _ in range(_TURNS):
+        budget = follower.steps + _STEPS
+        while follower.steps < budget:
             before = follower.point
             for movable in (first, ~first) if self.setup.follows_scale else (first,):
                 if (found := follower.minimise(self.weights(strength)[places], tolerance, movable)) is None:

@@ -81,7 +81,7 @@ class Follower:
     """Follows the minimum as the penalty changes. It remembers the last point at which it saw the objective."""
 
     def __init__(self, objective: Objective, start: Array) -> None:
-        self.objective = objective
+        self.objective, self.steps = objective, 0
         self.move_to(start)
 
     def move_to(self, point: Array) -> None:
@@ -96,6 +96,7 @@ class Follower:
         """The minimum over the coefficients marked as `movable`, or None if there is none within reach."""
         previous, unit = np.inf, min(self.objective.weight / self.objective.rows, 1)
         for _ in range(_STEPS):
+            self.steps += 1
             if not (self.now.is_finite and np.abs(self.now.hessian).max(initial=0) < _OVERFLOWING):
                 return None
             target, noise = self._target(weights, movable), rounding(self.objective, self.now.value)

@@ -18,8 +18,6 @@ from lossmith.tables.batches import Batches
 _SHIFT, _STEPS = 0.01, 100
 # The log of the largest ratio between two losses whose difference rounding leaves readable.
 _RESOLVED = 30
-# Less than this many degrees of freedom's worth means a scale on its way to a boundary, which should be reached.
-_NEGLIGIBLE = 0.01
 
 
 def has_scale(loss: RowLoss) -> bool:
@@ -32,22 +30,14 @@ def has_scale(loss: RowLoss) -> bool:
     return first.option != second.option and bool(len(gram) and is_level[0] and abs(gram[0, 0] - 1) < 1e-9)
 
 
-def scale_tilt(loss: RowLoss, sample: Batches[Batch], point: Array, degrees: float) -> Array:
-    """The gradient, in the coefficients of the scale, of what integrating over the mean's adds to the loss.
-
-    That is half the log determinant of their Hessian, in which `degrees` directions follow the rows' curvature.
-    For a Gaussian with constant sigma it makes the estimate exactly REML's.
-    """
-    tilt = np.zeros(len(point))
+def curvature_power(loss: RowLoss, sample: Batches[Batch], point: Array) -> float:
+    """The power of the scale with which the rows' curvature in the mean grows: -2 for a Gaussian; 0 without one."""
     if not has_scale(loss):
-        return tilt
-    span, shifted = loss.hypothesis.spans[1], point.copy()
-    shifted[span.start] += _SHIFT
+        return 0.0
+    shifted = point.copy()
+    shifted[loss.hypothesis.spans[1].start] += _SHIFT
     here, there = (sample.total(functools.partial(_curvature, loss, at)) for at in (point, shifted))
-    if here > 0 and there > 0:
-        slope = degrees / 2 * np.clip(np.log(there / here) / _SHIFT, -2, 2)
-        tilt[span] = slope * (abs(slope) > _NEGLIGIBLE) * loss.hypothesis.grams[loss.hypothesis.used[1]][0]
-    return tilt
+    return float(np.clip(np.log(there / here) / _SHIFT, -2, 2)) if here > 0 and there > 0 else 0.0
 
 
 def _curvature(loss: RowLoss, point: Array, batch: Batch) -> float:

@@ -58,7 +58,7 @@ def describe(
 
 def _loadings(setup: SmoothSetup, arrow: Arrow, at: Array, order: Array) -> Array:
     """An eliminated effect errs with the shared coefficients, and by an amount of its own: (runs, groups, both)."""
-    hessian = setup.objective.raw.evaluate(setup.objective.to_raw(at), 2).hessian
+    hessian = setup.objective.raw_evaluation(at, 2).hessian
     border = parts(hessian, len(setup.hypothesis.runs))[1]
     own = np.linalg.cholesky(arrow.own_inverse).transpose(1, 0, 2)
     return np.concatenate([-arrow.eliminated(border)[:, :, order], own], axis=2)

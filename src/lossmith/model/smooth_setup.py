@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.linalg
@@ -22,6 +22,7 @@ from lossmith.hypotheses.conditioning import Basis
 from lossmith.hypotheses.encoder import MAX_COEFFICIENTS, Encoder
 from lossmith.hypotheses.grouped import Grouped
 from lossmith.hypotheses.smooths import Groups, Smooth
+from lossmith.model.kinks import Corners
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch, Problem
 from lossmith.model.setup import Setup, mean_gram, set_up
@@ -49,10 +50,14 @@ class Piece:
 
 @dataclass(frozen=True, eq=False)
 class Mixed:
-    """An objective in the solver's coefficients, which `mixing` turns into the shared ones that the rows see."""
+    """An objective in the solver's coefficients, which `mixing` turns into the shared ones that the rows see.
+
+    With `is_parted`, its Hessian leaves out what joins the main formula's coefficients to the others.
+    """
 
     raw: LikelihoodObjective
     mixing: Any
+    is_parted: bool = False
     _last: dict[bytes, Evaluation] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -76,24 +81,38 @@ class Mixed:
     def evaluate(self, point: Array, order: int) -> Evaluation:
         if (known := self._last.get(point.tobytes())) is not None:
             return known
-        found = self.raw.evaluate(self.to_raw(point), order)
+        found = self.raw_evaluation(point, order)
         with np.errstate(all="ignore"):
-            gradient = self._pulled_back(found.gradient) if order else found.gradient
-            hessian = self._pulled_back(self._pulled_back(found.hessian.T).T) if order == 2 else found.hessian
+            gradient = self.pulled_back(found.gradient) if order else found.gradient
+            hessian = self.pulled_back(self.pulled_back(found.hessian.T).T) if order == 2 else found.hessian
         mixed = Evaluation(found.value, gradient, np.ascontiguousarray(hessian))
         if order == 2:
             self._last.clear()
             self._last[point.tobytes()] = mixed
         return mixed
 
-    def _pulled_back(self, rows: Array) -> Array:
+    def raw_evaluation(self, point: Array, order: int) -> Evaluation:
+        found = self.raw.evaluate(self.to_raw(point), order)
+        if order < 2 or not self.is_parted:
+            return found
+        hypothesis, parameters = cast(Grouped, self.raw.loss.hypothesis), self.raw.loss.likelihood.family.parameters
+        is_main = np.array([p.option == parameters[0].option for p in parameters])
+        shared = is_main[list(hypothesis.spans)].repeat([span.stop - span.start for span in hypothesis.spans.values()])
+        runs = is_main[[k for k, _ in hypothesis.runs]]
+        alike = np.r_[shared, runs.repeat(hypothesis.groups)][:, None] == np.r_[shared, runs]
+        return Evaluation(found.value, found.gradient, found.hessian * alike)
+
+    def pulled_back(self, rows: Array) -> Array:
         count = self.mixing.shape[0]
         return np.concatenate([self.mixing.T @ rows[:count], rows[count:]])
 
 
 @dataclass(frozen=True, eq=False)
 class SmoothSetup:
-    """`plain` is the setup without the penalised terms, whose coefficients are the solver's `plain_places`."""
+    """`plain` is the setup without the penalised terms, whose coefficients are the solver's `plain_places`.
+
+    `whole` has all terms, in the coefficients that the rows see. `objective` differs from it at any `corners`.
+    """
 
     plain: Setup
     whole: Setup
@@ -101,6 +120,7 @@ class SmoothSetup:
     pieces: tuple[Piece, ...]
     plain_places: Array
     layout: Layout
+    corners: Corners = field(default_factory=Corners)
 
     @property
     def hypothesis(self) -> Grouped:
@@ -116,6 +136,15 @@ class SmoothSetup:
         for piece in self.pieces:
             owners[piece.mixed] = piece.predictor
         return owners
+
+    @cached_property
+    def leading(self) -> Array:
+        """Which of them belong to the main formula."""
+        parameters = self.whole.problem.family.parameters
+        return np.array([p.option == parameters[0].option for p in parameters])[self.owners]
+
+    def parted(self) -> SmoothSetup:
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, is_parted=True))
 
     @property
     def roughness(self) -> Array:

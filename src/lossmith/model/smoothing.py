@@ -13,13 +13,13 @@ from lossmith.hypotheses.encoder import Encoder, Part, Product
 from lossmith.hypotheses.features import Factor
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model import diagnosis, smooth_kinks
-from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.assembly import assemble
-from lossmith.model.kinks import is_kinked
+from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.kinks import find_corners
 from lossmith.model.problem import Problem, encode
-from lossmith.model.scale import scale_tilt
 from lossmith.model.smooth_posterior import describe
-from lossmith.model.smooth_setup import Mixed, SmoothSetup, set_up_smooths
+from lossmith.model.smooth_scale import scale_tilt
+from lossmith.model.smooth_setup import SmoothSetup, set_up_smooths
 from lossmith.model.starts import start_values
 from lossmith.solvers import smoothness
 from lossmith.solvers.arrow import Arrow
@@ -31,6 +31,8 @@ from lossmith.tables.batches import Batches
 _SAMPLE_ROWS, _CHECKED_ROWS, _POOLED = 3_000, 10_000, 5
 # The curvature of a kinked loss is itself an estimate, so strengths that rest on it need not be settled finely.
 _SETTLED_KINKS = 0.01
+# Fewer rows than this to each coefficient of the mean are few.
+_THIN = 6
 # A smooth is given more splines when its residuals show a pattern of this many standard deviations,
 # until one curve would have more coefficients than this (by margins), or all its curves together.
 _PATTERN, _MOST_GROWN, _MOST_GROWN_IN_ALL = 4.0, {1: 160, 2: 600}, 1_200
@@ -40,7 +42,7 @@ def fit_smooths(problem: Problem) -> Model:
     """The posterior mode, with the strength of each prior chosen by marginal likelihood."""
     _refuse_single_rows(problem)
     while True:
-        setup, posterior, solution = _choose(set_up_smooths(problem))
+        setup, posterior, solution = _choose_stably(set_up_smooths(problem))
         encoders = _grown(setup, solution.point) if solution.succeeded else problem.encoders
         if encoders == problem.encoders:
             return _finish(setup, posterior, solution)
@@ -64,19 +66,29 @@ def _cold_start(setup: SmoothSetup) -> Array:
 
 
 def _priors(setup: SmoothSetup) -> Priors:
-    parameters = setup.whole.problem.family.parameters
-    leading = np.array([p.option == parameters[0].option for p in parameters])[setup.owners]
-    tilt = functools.partial(_tilt, setup, setup.objective.raw.batches.sample(_SAMPLE_ROWS))
-    return Priors(setup.roughness, len(setup.hypothesis.runs), leading, tilt)
+    tilt = functools.partial(scale_tilt, setup, setup.objective.raw.batches.sample(_SAMPLE_ROWS))
+    return Priors(setup.roughness, len(setup.hypothesis.runs), setup.leading, tilt)
+
+
+def _choose_stably(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
+    """With few rows to a coefficient, mean and scale together form a funnel that Newton's method runs down.
+
+    Taken apart, as the expected information has them in most families, each is well behaved given the other.
+    """
+    is_thin = _THIN * setup.leading.sum() > setup.objective.rows and np.count_nonzero(setup.owners == 1) > 1
+    if is_thin or not (found := _choose(setup))[2].succeeded:
+        return _choose(setup.parted())
+    return found
 
 
 def _choose(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
     """The strengths, and the setup whose objective they were chosen on."""
     point = _cold_start(setup)
-    if not is_kinked(setup.whole.objective, setup.objective.to_raw(point)):
+    corners = find_corners(setup.whole.objective, setup.objective.to_raw(point))
+    if not corners.switches:
         return setup, *_choose_from_cold(setup, point)
     for is_first in (True, False, False):
-        setup = smooth_kinks.blunted(setup, point, is_first)
+        setup = smooth_kinks.blunted(setup, corners, point, is_first)
         priors = _priors(setup)
         start = smoothness.first_guess(setup.objective, priors, point) if is_first else point
         posterior, solution = smoothness.choose(setup.objective, priors, start, settled=_SETTLED_KINKS)
@@ -89,21 +101,12 @@ def _choose_from_cold(setup: SmoothSetup, cold: Array) -> tuple[Posterior, Solut
     wanted = max(_SAMPLE_ROWS, 20 * len(cold), setup.plain.pilot.rows)
     has_levels = any(isinstance(p.feature, Groups) or isinstance(p.feature.by, Factor) for p in setup.pieces)
     if 4 * wanted <= objective.rows and not has_levels:
-        sample = Mixed(objective.raw.sample(wanted), objective.mixing)
+        sample = dataclasses.replace(objective, raw=objective.raw.sample(wanted))
         _, rough = smoothness.choose(sample, priors, smoothness.first_guess(sample, priors, cold), settled=1)
         warm = objective.evaluate(rough.point, 2)
         if warm.is_finite and warm.value / objective.weight < sample.evaluate(cold, 0).value / sample.weight:
             return smoothness.choose(objective, priors, rough.point, is_near=True)
     return smoothness.choose(objective, priors, smoothness.first_guess(objective, priors, cold))
-
-
-def _tilt(setup: SmoothSetup, sample: Batches, point: Array, degrees: Array) -> Array:
-    raw = setup.objective.to_raw(point)
-    tilt, used = np.zeros(len(point)), float(degrees[setup.owners == 0].sum())
-    on_raw = scale_tilt(setup.objective.raw.loss, sample, raw, used)
-    for k, span in setup.plain.hypothesis.spans.items():
-        tilt[setup.plain_places[span]] = on_raw[setup.hypothesis.spans[k]][: span.stop - span.start]
-    return tilt
 
 
 def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:
@@ -162,6 +165,9 @@ def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model
         if len(constraints := _constraints(setup)):
             posterior, point = smoothness.confine(posterior, point, constraints)
         solution = posterior.minimise(point, 1e-7)
+        if setup.objective.is_parted and not (solution.succeeded and solution.history[0] - solution.value < 0.1):
+            # The tilt is a tangent, which holds the scale out of the funnel only near the point where it was taken.
+            solution = dataclasses.replace(chosen, point=point, step=0 * point)
     if not solution.succeeded:
         raise _failure(setup, solution)
     # The last step is too short to change the curvature, which is known at the point before it.
@@ -172,7 +178,7 @@ def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model
     loss = found.value + float(found.gradient @ (solution.point - before))
     undetermined, notes = _boundaries(setup, solution, arrow)
     degrees = posterior.degrees(before)
-    if is_blunt := setup.objective.raw is not setup.whole.objective:
+    if is_blunt := bool(setup.corners.switches):
         solution = dataclasses.replace(solution, point=smooth_kinks.sharpened(setup, posterior, solution.point))
         loss = setup.whole.objective.evaluate(setup.objective.to_raw(solution.point), 0).value
     predictors, covariance, undetermined = describe(setup, free, arrow, before, solution.point, degrees, undetermined)

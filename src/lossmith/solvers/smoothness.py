@@ -19,7 +19,9 @@ from lossmith.solvers import newton
 from lossmith.solvers.arrow import Arrow, diagonal_places, parts, plus_diagonal, unbent
 from lossmith.solvers.objective import Evaluation, Objective, Solution, Stop
 
-_ROUNDS, _UPDATES = 200, 40
+_ROUNDS, _UPDATES = 120, 40
+# After each run of this many rounds, updates are taken in smaller parts, which ends any cycle.
+_PATIENCE = 20
 # How far the log of a strength may move on the word of one quadratic model, and in one update.
 _TRUST, _STRIDE = 2.0, 2.0
 # With fewer degrees of freedom than this a term is as good as gone, and its strength need grow no further.
@@ -91,13 +93,14 @@ class Posterior:
 class Priors:
     """`roughness` has a row per prior. `leading` marks the coefficients to fit before the others are let go.
 
-    `tilt` gives the gradient of the marginal likelihood's determinant, from a point and its degrees of freedom.
+    `tilt` gives the gradient of the marginal likelihood's determinant, from a point, its degrees of freedom and its
+    curvature.
     """
 
     roughness: Array
     runs: int
     leading: Array
-    tilt: Callable[[Array, Array], Array]
+    tilt: Callable[[Array, Array, Arrow], Array]
 
 
 def first_guess(objective: Objective, priors: Priors, start: Array) -> Array:
@@ -125,11 +128,16 @@ def choose(
     caution, last, floor = np.ones(len(logs)), np.zeros(len(logs)), logs - 40
     for turn in range(_ROUNDS):
         trust = 4 * _TRUST if is_near and not turn else _TRUST
-        wanted, degrees = _updated(found, point, tilt, priors, logs, np.maximum(logs - trust, floor), logs + trust)
+        wanted, degrees, arrow = _updated(
+            found, point, tilt, priors, logs, np.maximum(logs - trust, floor), logs + trust
+        )
         change = wanted - logs
         # A strength that swings back as far as it came is being misled by the quadratic model.
-        caution = np.where(change * last < -0.5 * last**2, caution / 2, np.minimum(1.2 * caution, 1))
-        logs, last, tilt = logs + caution * change, change, priors.tilt(point, degrees)
+        caution = np.where(
+            change * last < -0.5 * last**2, caution / 2, np.minimum(1.2 * caution, 1 / (1 + turn // _PATIENCE))
+        )
+        logs, last = logs + caution * change, change
+        tilt = tilt + (priors.tilt(point, degrees, arrow) - tilt) / (1 + turn // _PATIENCE)
         posterior = Posterior(objective, priors.runs, np.exp(logs) @ priors.roughness, tilt)
         solution = stepped(posterior, point, 0, 1)
         point, found = solution.point, objective.evaluate(solution.point, 2)
@@ -183,8 +191,8 @@ def _information(hessian: Array, runs: int, precision: Array) -> Array:
 
 def _updated(
     found: Evaluation, point: Array, tilt: Array, priors: Priors, logs: Array, low: Array, high: Array
-) -> tuple[Array, Array]:
-    """The best log strengths within bounds for the quadratic model at `point`, and the degrees of freedom there."""
+) -> tuple[Array, Array, Arrow]:
+    """The best log strengths within bounds for the quadratic model at `point`, with the freedom and curvature there."""
     roughness, runs = priors.roughness, priors.runs
     information = _information(found.hessian, runs, np.exp(logs) @ roughness)
     boost, last = np.ones(len(logs)), np.zeros(len(logs))
@@ -204,4 +212,4 @@ def _updated(
         if (np.minimum(np.abs(wish), np.abs(moved - logs)) * np.sqrt(np.maximum(left, 1)) < 2e-3).all():
             break
         logs, last = moved, wish
-    return logs, degrees
+    return logs, degrees, arrow

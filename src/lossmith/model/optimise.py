@@ -6,14 +6,19 @@ Samples of growing size give a start and a stand-in for the Hessian. Convergence
 from __future__ import annotations
 
 import dataclasses
+import functools
+from typing import cast
 
 import numpy as np
 
 from lossmith.arrays import Array
+from lossmith.hypotheses.curve import Curved
 from lossmith.model import kink_fitting
+from lossmith.model.kink_information import information, sandwich_parts
 from lossmith.model.kinks import find_corners
 from lossmith.model.objective import LikelihoodObjective
-from lossmith.solvers import newton
+from lossmith.solvers import bounded, newton
+from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Restricted, Solution, Stop
 from lossmith.solvers.views import View, Viewed
 
@@ -31,6 +36,8 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
     """Minimise the objective. `pilot` is the same objective on a sample that represents every column."""
     pilot = objective if pilot is None else pilot
     tolerance = _tolerance(objective)
+    if _is_bounded(objective):
+        return _within_bounds(objective, start, pilot)
     if (corners := find_corners(pilot, start)).switches:
         solution = kink_fitting.minimise(objective, corners, View(), start, tolerance, pilot)
         return kink_fitting.with_information(objective, corners, solution, pilot)
@@ -49,8 +56,12 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
 
 def optimise_within(objective: LikelihoodObjective, base: Array, directions: Array) -> Solution:
     """Minimise over `base` + `directions` @ u, from u = 0. The point and step are whole; the curvature is in u."""
+    if _is_bounded(objective):
+        hypothesis = cast(Curved, objective.loss.hypothesis)
+        solve = functools.partial(_from_zero, objective)
+        return bounded.minimise(solve, objective, base, directions, hypothesis.lower, hypothesis.upper)
     view = View(base, directions)
-    found = _in_view(objective, view, np.zeros(directions.shape[1]))
+    found = _from_zero(objective, view)
     return dataclasses.replace(found, point=view.whole(found.point), step=view.whole_step(found.step))
 
 
@@ -63,6 +74,29 @@ def optimise_penalised(
         return found
     is_zero = (absolute > 0) & (absolute * np.abs(found.point) <= newton.rounding(objective, found.value))
     return dataclasses.replace(found, point=np.where(is_zero, 0, found.point))
+
+
+def _is_bounded(objective: LikelihoodObjective) -> bool:
+    hypothesis = objective.loss.hypothesis
+    return isinstance(hypothesis, Curved) and bool(np.isfinite([hypothesis.lower, hypothesis.upper]).any())
+
+
+def _within_bounds(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObjective) -> Solution:
+    """The curvature is in the coefficients that are not at a bound."""
+    found = optimise_within(objective, start, np.eye(len(start)))
+    if not found.succeeded:
+        return found
+    hypothesis, corners = cast(Curved, objective.loss.hypothesis), find_corners(pilot, start)
+    free = np.ix_(*[(hypothesis.lower < found.point) & (found.point < hypothesis.upper)] * 2)
+    if corners.switches:
+        parts = sandwich_parts(objective, found.point, pilot, corners.switches)
+        curvature = Curvature(information(parts[0][free], parts[1][free]))
+        return dataclasses.replace(found, curvature=curvature, method=kink_fitting.SANDWICH)
+    return dataclasses.replace(found, curvature=Curvature(objective.evaluate(found.point, 2).hessian[free]))
+
+
+def _from_zero(objective: LikelihoodObjective, view: View) -> Solution:
+    return _in_view(objective, view, np.zeros(np.shape(view.directions)[1]))
 
 
 def _in_view(objective: LikelihoodObjective, view: View, start: Array) -> Solution:

@@ -16,6 +16,7 @@ from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.switches import switches
+from lossmith.hypotheses.curve import Curved
 from lossmith.hypotheses.design import Design, Ones
 from lossmith.kernels.kernel import kernel_for
 from lossmith.model.objective import RowLoss
@@ -103,7 +104,10 @@ class Probe:
 
     def design(self, k: int) -> Design:
         """The slopes of predictor k in its coefficients."""
-        return self.batch.designs[self.loss.hypothesis.used[k]]
+        hypothesis = self.loss.hypothesis
+        if k == 0 and isinstance(hypothesis, Curved):
+            return hypothesis.slopes(self.point, self.batch.designs)
+        return self.batch.designs[hypothesis.used[k]]
 
     def squared_moves(self, k: int, directions: Array) -> Array:
         """The squares of the changes in predictor k: a line per column of `directions`, a column per row."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +16,17 @@ from lossmith.solvers.objective import Evaluation, Objective
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """From u to the coefficients b = `base` + `directions` u, adding u' `quadratic` u / 2 and `absolute`' |u|."""
+    """From u to the coefficients b = `base` + `directions` u, adding u' `quadratic` u / 2 and `absolute`' |u|.
+
+    With `lower` and `upper`, a search that would gain by going to a bound on b ends in `Blocked`.
+    """
 
     base: Array | None = None
     directions: Array | None = None
     quadratic: Array | None = None
     absolute: Array | None = None
+    lower: Array | None = None
+    upper: Array | None = None
 
     def whole(self, point: Array) -> Array:
         return self.whole_step(point) if self.base is None else self.base + self.whole_step(point)
@@ -41,19 +47,47 @@ class View:
         return float(squares + (0 if self.absolute is None else self.absolute @ np.abs(point)))
 
 
+class Blocked(Exception):
+    """`point` is on a bound, and lower than any point found before."""
+
+    def __init__(self, point: Array) -> None:
+        self.point = point
+
+
 class Viewed:
     """The objective in a view's terms. Its derivatives leave out the absolute values, which are kinks."""
 
     def __init__(self, objective: Objective, view: View) -> None:
         self.objective, self.view = objective, view
         self.rows, self.weight = objective.rows, objective.weight
+        self._lowest: tuple[float, Array] | None = None
 
     def evaluate(self, point: Array, order: int) -> Evaluation:
-        view = self.view
-        found = self.objective.evaluate(view.whole(point), order)
+        view, whole = self.view, self.view.whole(point)
+        if (
+            view.lower is not None
+            and view.upper is not None
+            and (whole != np.clip(whole, view.lower, view.upper)).any()
+        ):
+            self._try_bound(whole, np.clip(whole, view.lower, view.upper))
+            return Evaluation(math.inf, np.zeros(len(point)), np.zeros((len(point),) * 2))
+        found = self.objective.evaluate(whole, order)
+        if found.value < (math.inf if self._lowest is None else self._lowest[0]):
+            self._lowest = found.value, whole
         gradient = view.gradient(point, found.gradient) if order >= 1 else found.gradient
         hessian = view.hessian(found.hessian) if order >= 2 else found.hessian
         return Evaluation(found.value + view.penalty(point), gradient, hessian)
+
+    def _try_bound(self, outside: Array, clipped: Array) -> None:
+        """Look where the way from the lowest point so far to `outside` first meets a bound."""
+        if self._lowest is None or not np.isfinite(outside).all():
+            return
+        (value, inside), crossing = self._lowest, np.flatnonzero(outside != clipped)
+        shares = (clipped - inside)[crossing] / (outside - inside)[crossing]
+        met = np.clip(inside + shares.min() * (outside - inside), self.view.lower, self.view.upper)
+        met[crossing[shares.argmin()]] = clipped[crossing[shares.argmin()]]
+        if self.objective.evaluate(met, 0).value <= value:
+            raise Blocked(met)
 
     def reach(self, step: Array) -> float:
         return self.objective.reach(self.view.whole_step(step))

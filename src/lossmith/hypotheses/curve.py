@@ -1,0 +1,273 @@
+"""The first predictor as any expression in columns and named parameters. The other predictors stay linear."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import sympy
+
+from lossmith.algebra import graph
+from lossmith.algebra.emit import numpy_function
+from lossmith.algebra.parser import parse
+from lossmith.algebra.symbolic import lower
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.hypotheses.design import Design
+from lossmith.hypotheses.encoder import Encoder
+from lossmith.hypotheses.features import Scalar
+from lossmith.hypotheses.linear import Linear, LinearPredictors, LinearSweep
+from lossmith.records import record
+from lossmith.tables.table import Table
+from lossmith.threads import chunks
+
+# A curve makes a temporary per operation, and these should stay in cache.
+_CHUNK_ROWS = 12_000
+
+
+@record("curve")
+class Curve(Encoder):
+    """`expression` is in v0, v1, ... for the `inputs`, and p0, p1, ... for the `parameters`. It has no products.
+
+    Its design holds the inputs, a block each, and so is not what its coefficients multiply.
+    """
+
+    expression: str
+    inputs: tuple[Scalar, ...]
+    parameters: tuple[str, ...]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.parameters)
+
+    @cached_property
+    def terms(self) -> list[str]:
+        return self.names
+
+    @cached_property
+    def is_level(self) -> Array:
+        return np.zeros(len(self.parameters), dtype=bool)
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for feature in self.inputs for name in feature.columns))
+
+    def design(self, table: Table) -> Design:
+        return inputs_design([feature.values(table) for feature in self.inputs])
+
+    @cached_property
+    def _graph(self) -> tuple[graph.Node, list[graph.Node], list[graph.Node]]:
+        names = [*(f"v{k}" for k in range(len(self.inputs))), *(f"p{k}" for k in range(len(self.parameters)))]
+        symbols = {name: sympy.Symbol(name, real=True) for name in names}
+        nodes = [graph.variable(symbol) for symbol in symbols.values()]
+        return lower(parse(self.expression, symbols)), nodes[: len(self.inputs)], nodes[len(self.inputs) :]
+
+    @cached_property
+    def _slopes(self) -> list[graph.Node]:
+        return [self._derivative(self._graph[0], j) for j in range(len(self.parameters))]
+
+    @cached_property
+    def bends(self) -> dict[tuple[int, int], graph.Node]:
+        """The second derivatives that are not zero."""
+        pairs = itertools.combinations_with_replacement(range(len(self.parameters)), 2)
+        found = {(a, b): self._derivative(self._slopes[a], b) for a, b in pairs}
+        return {pair: node for pair, node in found.items() if node is not graph.ZERO}
+
+    def _derivative(self, node: graph.Node, j: int) -> graph.Node:
+        try:
+            return graph.derivative(node, self._graph[2][j])
+        except graph.NotDifferentiable as error:
+            raise InputError(
+                f"The curve needs a derivative of {error} in {self.parameters[j]!r} that lossmith does not have. "
+                "Write a number in its place, or the curve another way."
+            ) from None
+
+    @cached_property
+    def without_slope(self) -> list[str]:
+        """The parameters that move the curve only in jumps, or not at all."""
+        return [name for name, slope in zip(self.parameters, self._slopes, strict=True) if slope is graph.ZERO]
+
+    @cached_property
+    def has_corners(self) -> bool:
+        """Whether the curve changes formula at a place that depends on a parameter."""
+        value, _, parameters = self._graph
+        is_test = (n for n in graph.in_order([value]) if n.op in ("<", "<=") or getattr(n.label, "name", "") == "abs")
+        return not set(parameters).isdisjoint(graph.in_order(is_test))
+
+    def linear_among(self, candidates: Sequence[int]) -> list[int]:
+        """Those of the parameters, taken in turn, in all of which together the curve is linear."""
+        parameters, chosen = self._graph[2], list[int]()
+        for j in candidates:
+            used = set(graph.in_order(self._slopes[k] for k in (*chosen, j)))
+            if used.isdisjoint(parameters[k] for k in (*chosen, j)):
+                chosen.append(j)
+        return chosen
+
+    @cached_property
+    def _functions(self) -> dict[tuple[int, bool], Callable[..., tuple[Any, ...]]]:
+        return {}
+
+    def _function(self, order: int, at_limits: bool) -> Callable[..., tuple[Any, ...]]:
+        if (order, at_limits) not in self._functions:
+            value, inputs, parameters = self._graph
+            outputs = [value, *(self._slopes if order else ()), *(self.bends.values() if order == 2 else ())]
+            outputs = _zero_absorbing(outputs) if at_limits else outputs
+            self._functions[order, at_limits] = numpy_function(outputs, [*inputs, *parameters])
+        return self._functions[order, at_limits]
+
+    @np.errstate(all="ignore")
+    def lines(self, values: Array, design: Design, order: int, rows: slice | None = None) -> Array:
+        """A line for the curve and, as far as `order` asks, one per slope and then one per entry of `bends`."""
+        inputs = [block[rows or slice(None), 0] for block in design.blocks]
+        count = 1 + len(self.parameters) * (order > 0) + (len(self.bends) if order == 2 else 0)
+        lines = np.empty((count, len(inputs[0])))
+        for part in chunks(slice(0, lines.shape[1]), _CHUNK_ROWS):
+            found = self._function(order, False)(*(column[part] for column in inputs), *values)
+            for line, output in zip(lines, found, strict=True):
+                line[part] = output
+        if order and not np.isfinite(lines[1:].sum()):
+            limits = np.flatnonzero(~np.isfinite(lines[1:].sum(axis=0)))
+            found = self._function(order, True)(*(column[limits] for column in inputs), *values)
+            for line, output in zip(lines[1:], found[1:], strict=True):
+                line[limits] = output
+        return lines
+
+
+def _zero_absorbing(outputs: list[graph.Node]) -> list[graph.Node]:
+    """The same derivatives, with 0 times infinity as 0. That is their limit where a curve has levelled off, as a
+    Hill curve has at dose 0, or where its exponential has overflowed."""
+    new: dict[graph.Node, graph.Node] = {}
+    for node in graph.in_order(outputs):
+        args = [new[arg] for arg in node.args]
+        new[node] = graph.node(node.op, *args, label=node.label)
+        if node.op == "*":
+            new[node] = graph.where(graph.equal(args[0], 0) | graph.equal(args[1], 0), 0, new[node])
+        elif node.op == "/":
+            is_huge = graph.equal(args[1], np.inf) | graph.equal(args[1], -np.inf)
+            new[node] = graph.where(graph.equal(args[0], 0) | is_huge, 0, new[node])
+    return [new[output] for output in outputs]
+
+
+def inputs_design(columns: Sequence[Array]) -> Design:
+    return Design(tuple(column[:, None] for column in columns), np.arange(len(columns)), len(columns[0]))
+
+
+def _slopes_design(lines: Array) -> Design:
+    return Design((np.ascontiguousarray(lines[1:]).T,), np.arange(len(lines) - 1), lines.shape[1])
+
+
+@record("curve_predictors")
+class CurvePredictors(LinearPredictors):
+    """The first predictor's encoder is a `Curve`. The parameters `pinned` are at a bound, and count as known."""
+
+    pinned: tuple[int, ...] = ()
+
+    @property
+    def curve(self) -> Curve:
+        return cast(Curve, self.encoders[self._slot(0)])
+
+    @cached_property
+    def _others(self) -> LinearPredictors:
+        return LinearPredictors(self.encoders[:-1], self.bases[:-1], (None, *self.slots[1:]), self.values)
+
+    def predict(self, table: Table) -> dict[int, Array]:
+        return {
+            0: self.curve.lines(self.coefficients(0), self.curve.design(table), 0)[0],
+            **self._others.predict(table),
+        }
+
+    def jacobians(self, table: Table) -> dict[int, tuple[slice, Design]]:
+        lines = self.curve.lines(self.coefficients(0), self.curve.design(table), 1)
+        lines[1:][list(self.pinned)] = 0
+        designs = {0: _slopes_design(lines)} | {k: design for k, (_, design) in self._others.jacobians(table).items()}
+        return {k: (self.spans[k], design) for k, design in designs.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Curved(Linear):
+    """The hypothesis while it is fitted. The curve has the last design, whose Gram matrix is that of its slopes.
+
+    `lower` and `upper` bound all of the solver's coefficients. Unless `exact`, the Hessian leaves out the curve's
+    own second derivatives, as Gauss-Newton and the usual standard errors of least squares do.
+    """
+
+    curve: Curve
+    lower: Array
+    upper: Array
+    exact: bool = True
+
+    @cached_property
+    def others(self) -> Linear:
+        return Linear((None, *self.slots[1:]), self.grams, self.is_level)
+
+    def slopes(self, coefficients: Array, designs: Sequence[Design]) -> Design:
+        return _slopes_design(self.curve.lines(coefficients[self.spans[0]], designs[-1], 1))
+
+    def sweep(
+        self, coefficients: Array, designs: Sequence[Design], pairs: Sequence[tuple[int, int]], compiled: bool
+    ) -> LinearSweep:
+        return cast(LinearSweep, _CurveSweep(self, coefficients, designs, pairs, compiled))
+
+
+class _CurveSweep:
+    """As `LinearSweep`, to which it leaves the other predictors."""
+
+    def __init__(
+        self,
+        hypothesis: Curved,
+        coefficients: Array,
+        designs: Sequence[Design],
+        pairs: Sequence[tuple[int, int]],
+        compiled: bool,
+    ) -> None:
+        self.hypothesis, self.curve, self.inputs, self.pairs = hypothesis, hypothesis.curve, designs[-1], pairs
+        self.size = size = len(self.curve.parameters)
+        self.values, self.order = coefficients[:size], 2 if pairs and hypothesis.exact else 1
+        self.others = hypothesis.others.sweep(coefficients[size:], designs, [p for p in pairs if p[0]], compiled)
+        self.slope_sums, self.bend_sums = np.zeros(size), np.zeros(len(self.curve.bends) if self.order == 2 else 0)
+        self.crosses = {b: np.zeros((size, self.others.designs[b].width if b else size)) for a, b in pairs if not a}
+        self.last: tuple[slice, Array] = slice(0), np.zeros(0)
+
+    def _lines(self, rows: slice) -> Array:
+        if rows != self.last[0]:
+            self.last = rows, self.curve.lines(self.values, self.inputs, self.order, rows)
+        return self.last[1]
+
+    def forward(self, k: int, rows: slice, out: Array) -> None:
+        if k:
+            self.others.forward(k, rows, out)
+        else:
+            out[:] = self._lines(rows)[0]
+
+    def backward(self, rows: slice, gradient: Array, hessian: Array) -> None:
+        count, lines = rows.stop - rows.start, self._lines(rows)
+        slopes, by_pair = lines[1 : 1 + self.size], dict(zip(self.pairs, hessian, strict=True))
+        if len(gradient):
+            self.slope_sums += slopes @ gradient[0][:count]
+            self.bend_sums += lines[1 + self.size :] @ gradient[0][:count]
+        for b, sums in self.crosses.items():
+            weighted = slopes * by_pair[0, b][:count]
+            if not b:
+                sums += weighted @ slopes.T
+                continue
+            for line, out in zip(weighted, sums, strict=True):
+                self.others.designs[b].add_transposed(line, rows, out, self.others.using)
+        self.others.backward(rows, gradient[1:], cast(Array, [line for pair, line in by_pair.items() if pair[0]]))
+
+    def gradient(self) -> Array:
+        return np.concatenate([self.slope_sums, self.others.gradient()])
+
+    def hessian(self) -> Array:
+        size, spans = self.size, self.hypothesis.spans
+        hessian = np.zeros((self.hypothesis.size,) * 2)
+        hessian[size:, size:] = self.others.hessian()
+        for b, sums in self.crosses.items():
+            hessian[:size, spans[b]] = block = sums[:, self.others.designs[b].columns] if b else sums
+            hessian[spans[b], :size] = block.T
+        for (a, b), total in zip(self.curve.bends if self.order == 2 else (), self.bend_sums, strict=True):
+            hessian[a, b] = hessian[b, a] = hessian[a, b] + total
+        return hessian

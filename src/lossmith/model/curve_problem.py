@@ -1,0 +1,126 @@
+"""A curve's formula, start values and bounds, checked and met with a table."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from lossmith.algebra.parser import is_constant_name, names_in, syntax_tree
+from lossmith.errors import InputError, listed, unknown
+from lossmith.hypotheses.curve import Curve
+from lossmith.hypotheses.features import Arithmetic, Plain
+from lossmith.hypotheses.formula import responses_of
+from lossmith.hypotheses.learning import scalar
+from lossmith.model.problem import Batch, Problem, prepare
+from lossmith.model.recipe import Recipe
+from lossmith.tables.columns import Numbers
+from lossmith.tables.table import Table
+
+MAX_PARAMETERS = 100
+_TILDE = re.compile(r"""(?:`[^`]*`|'[^']*'|"[^"]*"|[^~])*""")
+
+
+def prepare_curve(recipe: Recipe, table: Table) -> Problem:
+    """The problem whose last encoder is the curve. That gives the first parameter itself, unless a link is named."""
+    responses = responses_of(recipe.formula)
+    left = cast(re.Match[str], _TILDE.match(recipe.formula))[0]
+    tree = syntax_tree(recipe.formula[len(left) + 1 :].strip())
+    recipe = _checked(recipe, names_in(tree))
+    start = recipe.methods["start"]
+    columns = [name for name in names_in(tree) if name not in start and (name in table or not is_constant_name(name))]
+    if strange := [name for name in columns if name not in table]:
+        hint = str(unknown("column", strange[0], table.names)).partition(". ")[2]
+        raise InputError(f"{listed(strange)} in the curve is neither a column nor a parameter in start. {hint}")
+    if not columns:
+        raise InputError("The curve uses no column. For a constant, write fit('y ~ 1', table).")
+    if repeated := {source.text for source in responses}.intersection(columns):
+        raise InputError(f"The response {listed(repeated)} is also in the curve. Remove it from the right of the ~.")
+
+    # As terms of a plain formula, the curve's columns get the usual checks and rows with gaps are dropped.
+    plain = prepare(dataclasses.replace(recipe, formula=f"{left}~ " + " + ".join(f"`{c}`" for c in columns)), table)
+    if sum(p.option == plain.family.options[0] for p in plain.family.parameters) > 1:
+        raise InputError(f"The {plain.family.name} family needs several predictors, and a curve is one.")
+    curve = _learn_curve(tree, tuple(start), plain.table)
+    kept = sorted({slot for slot in plain.slots[1:] if slot is not None})
+    slots = (len(kept), *(None if slot is None else kept.index(slot) for slot in plain.slots[1:]))
+
+    def with_curve(batch: Batch) -> Batch:
+        return dataclasses.replace(batch, designs=(*(batch.designs[j] for j in kept), curve.design(plain.table)))
+
+    encoders = (*(plain.encoders[j] for j in kept), curve)
+    return dataclasses.replace(
+        plain, recipe=recipe, slots=slots, encoders=encoders, batches=plain.batches.map(with_curve)
+    )
+
+
+def _learn_curve(tree: ast.expr, parameters: tuple[str, ...], table: Table) -> Curve:
+    blank = Numbers(np.broadcast_to(0.0, table.rows))
+    whole = cast(
+        Arithmetic, scalar(ast.UnaryOp(ast.UAdd(), tree), table.with_columns(dict.fromkeys(parameters, blank)))
+    )
+    inputs, names = [], {}
+    for k, feature in enumerate(whole.inputs):
+        if isinstance(feature, Plain) and feature.name in parameters:
+            names[f"v{k}"] = f"p{parameters.index(feature.name)}"
+        elif inside := set(parameters).intersection(feature.columns):
+            raise InputError(
+                f"The parameter {listed(inside)} cannot stand inside center() or scale(). Move it outside."
+            )
+        else:
+            names[f"v{k}"] = f"v{len(inputs)}"
+            inputs.append(feature)
+    curve = Curve((), re.sub(r"\bv\d+\b", lambda name: names[name[0]], whole.expression), tuple(inputs), parameters)
+    if curve.without_slope:
+        raise InputError(
+            f"The curve has no slope in {listed(curve.without_slope)}, which cancels out or only places a jump, so it "
+            "cannot be estimated. Write a number there, or a smooth step such as sigmoid((x - at) / width)."
+        )
+    return curve
+
+
+def _checked(recipe: Recipe, names: list[str]) -> Recipe:
+    """The recipe with `start` as floats or None, `bounds` as pairs of floats, and the curve's link."""
+    methods, first = recipe.methods, recipe.family.options[0]
+    start, bounds = methods.get("start"), methods.get("bounds", {})
+    if not hasattr(start, "items") or not 0 < len(given := dict(cast(Any, start).items())) <= MAX_PARAMETERS:
+        raise InputError(
+            f"A curve needs start: from 1 to {MAX_PARAMETERS} parameters by name, as in start={{'top': 200, 'k': 0.1}}."
+        )
+    if others := methods.keys() & {"solver", "penalty", "hypothesis"}:
+        raise InputError(f"A curve is fitted by a solver of its own, and takes no {listed(others)}.")
+    if first in recipe.settings:
+        raise InputError(f"The curve gives {first}, so it cannot also be held at a number.")
+    for name, value in given.items():
+        if name not in names:
+            raise InputError(f"start names {name!r}, which is not in the curve. That has {listed(names)}.")
+        if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+            raise InputError(f"The start value of {name!r} must be a finite number, and is {value!r:.60}.")
+    if not isinstance(bounds, Mapping):
+        raise InputError("bounds gives a pair for each parameter by name, as in bounds={'k': (0, None)}.")
+    values = {name: None if value is None else float(value) for name, value in given.items()}
+    checked = {"start": values, "bounds": {name: _bounds(name, pair, values) for name, pair in bounds.items()}}
+    return dataclasses.replace(recipe, links={first: "identity"} | recipe.links, methods=methods | checked)
+
+
+def _bounds(name: str, pair: Any, start: dict[str, float | None]) -> tuple[float, float]:
+    if name not in start:
+        raise unknown("parameter to bound called", name, start)
+    try:
+        low, high = (side * math.inf if end is None else float(end) for side, end in zip((-1, 1), pair, strict=True))
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low < high:
+        raise InputError(
+            f"The bounds of {name!r} must be a lower and a higher number, with None for no bound; they are "
+            f"{pair!r:.60}. To hold a parameter, write its value in the curve."
+        )
+    if (value := start[name]) is None or not low <= value <= high:
+        raise InputError(f"The start value of {name!r} is {value}. Give one within its bounds, {low:g} to {high:g}.")
+    return low, high

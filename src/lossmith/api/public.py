@@ -1,8 +1,10 @@
 """Every name that `lossmith` itself offers."""
 
 from lossmith.api.comparing import Comparison, compare
+from lossmith.api.curves import fit_curve
 from lossmith.api.fitting import fit, fit_arrays
 from lossmith.api.inference import likelihood_ratio_test
+from lossmith.api.objective import Objective, objective
 from lossmith.api.result import Fit
 from lossmith.api.storage import load
 from lossmith.api.values import fit_distribution
@@ -20,9 +22,12 @@ from lossmith.families.registry import hurdle, zero_inflated
 from lossmith.model.bootstrap import Bootstrap
 from lossmith.model.distribution import Distribution
 from lossmith.model.ratio_tests import RatioTest
+from lossmith.solvers.descent import Adam, GradientDescent
+from lossmith.solvers.history import History
 from lossmith.tables.files import File
 
 __all__ = [
+    "Adam",
     "Bootstrap",
     "Comparison",
     "ConvergenceError",
@@ -32,10 +37,13 @@ __all__ = [
     "Family",
     "File",
     "Fit",
+    "GradientDescent",
+    "History",
     "InputError",
     "Lasso",
     "LossmithError",
     "LossmithWarning",
+    "Objective",
     "RatioTest",
     "Ridge",
     "Scores",
@@ -48,12 +56,14 @@ __all__ = [
     "family_from_loss",
     "fit",
     "fit_arrays",
+    "fit_curve",
     "fit_distribution",
     "hurdle",
     "likelihood_ratio_test",
     "load",
     "mixture",
     "nll",
+    "objective",
     "split",
     "zero_inflated",
 ]

@@ -19,6 +19,7 @@ from lossmith.model.covariance import with_errors
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import ByParameter
 from lossmith.model.summary import Summary, coefficient_table, summarise
+from lossmith.solvers.history import History
 
 
 class Fit(InferenceMethods, AssessmentMethods, PenalisedMethods, StorageMethods, UnsupervisedMethods):
@@ -61,8 +62,8 @@ class Fit(InferenceMethods, AssessmentMethods, PenalisedMethods, StorageMethods,
         return self.model.inputs.classes
 
     @property
-    def history(self) -> tuple[float, ...]:
-        """The mean loss after each step on all rows."""
+    def history(self) -> History:
+        """The mean loss on the way to the optimum, on held-out rows too where the solver kept some."""
         return self.model.history
 
     @property

@@ -10,6 +10,7 @@ from lossmith.families.catalogue.real import gaussian
 from lossmith.model import diagnosis
 from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.setup import Setup
+from lossmith.solvers.history import History
 from lossmith.solvers.objective import Solution
 
 
@@ -38,7 +39,7 @@ def assemble(
         objective.weight,
         objective.size,
         uncertainty,
-        tuple(loss / objective.weight for loss in losses),
+        History.of(loss / objective.weight for loss in losses),
         (*problem.notes, *setup.notes, *notes),
         Training(setup, point),
     )

@@ -24,6 +24,7 @@ from lossmith.model.inputs import Inputs
 from lossmith.model.recipe import Recipe, given_name
 from lossmith.model.setup import Setup
 from lossmith.records import record, transient
+from lossmith.solvers.history import History
 from lossmith.tables.columns import Matrix
 from lossmith.tables.table import Table
 
@@ -66,7 +67,7 @@ class Model:
     observations: float
     degrees_of_freedom: float
     uncertainty: Uncertainty | None
-    history: tuple[float, ...]
+    history: History
     notes: tuple[str, ...]
     training: Training | None = transient()
 

@@ -11,6 +11,9 @@ from lossmith.errors import InputError
 from lossmith.families.mixture import Mixture
 from lossmith.families.modifiers import underlying
 from lossmith.model.assembly import model_at
+from lossmith.model.curve_fitting import fit_curve_problem
+from lossmith.model.curve_problem import prepare_curve
+from lossmith.model.descent_fitting import fit_by_descent
 from lossmith.model.firth import fit_firth
 from lossmith.model.fitted import Model
 from lossmith.model.location import by_least_squares
@@ -34,7 +37,7 @@ def fit_model(recipe: Recipe, table: Table) -> Model:
     """Fit by maximum likelihood. What the user should be warned of is in the model's `notes`."""
     with progress(f"Fitting {recipe.family.name}"):
         with single_threaded_blas():
-            problem = prepare(recipe, table)
+            problem = (prepare_curve if recipe.methods.keys() & {"start", "bounds"} else prepare)(recipe, table)
         return fit_problem(problem)
 
 
@@ -44,6 +47,10 @@ def fit_problem(problem: Problem) -> Model:
     wide = not has_prior and sum(len(encoder.plain.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
     with contextlib.nullcontext() if wide else single_threaded_blas():
         _refuse_constant_response(problem)
+        if "start" in methods:
+            return fit_curve_problem(problem)
+        if "solver" in methods:
+            return fit_by_descent(problem)
         if has_prior:
             return fit_penalised(problem)
         if problem.has_smooths and not methods.keys() & {"solver", "hypothesis", "penalty"}:

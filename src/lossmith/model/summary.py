@@ -104,6 +104,8 @@ def summarise(model: Model) -> Summary:
             continue
         link, names = model.likelihood.links[k], model.predictors.names(k)
         title = f"{parameter.name} ({link.name} link)"
+        if k == 0 and "start" in model.recipe.methods:
+            title += f" = {model.recipe.formula.partition('~')[2].strip()}"
         constant = names == ["Intercept"] and not term_rows(model, k)
         if constant and link.name != "identity" and (k or "offset" not in model.inputs.sources):
             title += f" = {float(link.to_parameter(model.predictors.coefficients(k)[0])):.6g}"

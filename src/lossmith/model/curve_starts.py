@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ _EPS = float(np.finfo(float).eps)
 # Slopes that are nearer to dependent than this leave some parameter undetermined.
 _DETERMINED = 1e-6
 _RETRY_FACTORS, _RETRY_STEPS, _MOST_RETRIES = (10, 0.1, 1e3, 1e-3), 100, 24
+_MOST_REORDERED = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,23 @@ class CurveSquares:
                 best = found
                 if is_sound:
                     break
-        return best
+        return None if best is None else self._as_started(best)
+
+    def _as_started(self, found: Squares) -> Squares:
+        """Two decays can swap places, and a width its sign, and the curve is the same. Keep to the start's choice."""
+        others, start = np.flatnonzero(~self.is_linear), self.start
+        changes = [([j], -1) for j in others] + [([a, b], 1) for a, b in itertools.combinations(others, 2)]
+        for places, sign in changes * 2 if len(others) <= _MOST_REORDERED else ():
+            point = found.point.copy()
+            point[places] = sign * point[places[::-1]]
+            is_inside = (self.lower <= point).all() and (point <= self.upper).all()
+            if is_inside and (point - found.point)[places] @ start[places] > 0:
+                other = marquardt.minimise_separable(
+                    self.residuals, point, self.lower, self.upper, self.is_linear, steps=0
+                )
+                if other is not None and other.squares <= found.squares * (1 + 1e-9) + self.blur(found.point):
+                    found = dataclasses.replace(other, history=found.history[:-1] + other.history[-1:])
+        return found
 
     def _attempts(self) -> Iterator[Squares | None]:
         start, bounds = np.where(np.isnan(self.start), 1, self.start), (self.lower, self.upper)

@@ -39,6 +39,8 @@ from lossmith.tables.wanted import named_in
 # Distances from the optimum in standard errors: too small to mention, and too large for those errors to hold.
 NEGLIGIBLE, _FAR = 0.05, 1.0
 _SCALING_ROWS = 2_000
+# A shape on a plateau has no curvature, and steps scaled by that would throw it further out.
+_FLATTEST = 0.02
 _ENDINGS = {
     "step limit": ("ran out of steps", "Allow more steps, or raise the learning rate or momentum."),
     "callback": ("was stopped by a callback", ""),
@@ -176,7 +178,7 @@ class _Likelihood:
         for k, bend, square in zip(likelihood.free, bends, squares, strict=True):
             # A kink has no curvature by row, and a scale that is far too large has next to none.
             is_shape = k > 0 and likelihood.unit_free[k]
-            curvature = square if self.has_kinks and not is_shape else max(bend, min(square, 1) * is_shape)
+            curvature = max(bend, min(square, 1), _FLATTEST) if is_shape else square if self.has_kinks else bend
             blocks.append(self._whitening[k] / math.sqrt(curvature if 0 < curvature < math.inf else 1))
         return scipy.linalg.block_diag(np.zeros((0, 0)), *blocks)
 

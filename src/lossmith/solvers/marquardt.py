@@ -131,7 +131,7 @@ def minimise_separable(
         return left_over, slopes - span @ (span.T @ slopes)
 
     found = minimise(projected, start[~is_linear], lower[~is_linear], upper[~is_linear], steps=steps)
-    whole = None if found is None else minimise(residuals, solved(found.point)[0], lower, upper, steps=20)
+    whole = None if found is None else minimise(residuals, solved(found.point)[0], lower, upper, steps=min(steps, 20))
     if found is None or whole is None:
         return None
     return Squares(whole.point, whole.squares, whole.shortfall, whole.weakest, (*found.history[:-1], *whole.history))

@@ -26,7 +26,7 @@ def rows(rng):
 
 
 @pytest.mark.parametrize(
-    ("response", "family"), [("yes", "bernoulli"), ("amount", "gamma"), ("real", "student_t"), ("visits", "nb")]
+    ("response", "family"), [("yes", "bernoulli"), ("amount", "gamma"), ("real", "student_t"), ("real", "laplace")]
 )
 def test_the_likelihood_has_fallen_by_the_cutoff_at_a_profiles_ends(rows, response, family):
     fit = ls.fit(f"{response} ~ x + z", rows, family)
@@ -207,3 +207,27 @@ def test_firth_is_finite_under_separation_and_profiles_its_penalised_likelihood(
 def test_firth_names_the_families_that_it_is_for(rows):
     with pytest.raises(ls.InputError, match="not for gamma"):
         ls.fit("amount ~ x", rows, "gamma", penalty="firth")
+
+
+@pytest.mark.parametrize("limit", ["censor_below", "truncate_below"])
+def test_the_bootstrap_censors_and_truncates_as_the_data_were(rng, limit):
+    y = rng.normal(size=400)
+    y = np.maximum(y, 0.3) if limit == "censor_below" else y[y > -0.7]
+    fit = ls.fit("y ~ 1", {"y": y}, **{limit: 0.3 if limit == "censor_below" else -0.7})
+    draws, error = fit.bootstrap(120).draws["mu", "Intercept"], fit.std_errors()["mu"]["Intercept"]
+    assert draws.median() == pytest.approx(fit.coefficients["mu"]["Intercept"], abs=0.3 * error)
+    assert draws.std() == pytest.approx(error, rel=0.25)
+
+
+def test_the_bootstrap_refuses_censoring_that_it_cannot_repeat(rows):
+    with pytest.raises(ls.InputError, match="censoring that `event` records"):
+        ls.fit("amount ~ x", rows, "weibull", event="yes").bootstrap()
+
+
+def test_changed_rows_are_noticed_where_the_solver_had_a_copy(rng):
+    X, y = rng.normal(size=(50, 2)), rng.normal(size=50)
+    small, large = ls.fit_arrays(X[:, :1].copy(), y), ls.fit_arrays(X, y)
+    X *= 2
+    for call in (large.bootstrap, lambda: ls.likelihood_ratio_test(small, large)):
+        with pytest.raises(ls.InputError, match="changed since the fit"):
+            call()

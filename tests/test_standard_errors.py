@@ -189,3 +189,19 @@ def test_a_level_at_a_boundary_gets_no_robust_error_or_band(rows, level):
         band = np.array(fit.confidence_band(new, kind=kind))
         assert np.isnan(band[:, 1]).all()
         assert_allclose(band[:, :1], rest.confidence_band({"x": [1.0], "g": ["b"]}, kind=kind), rtol=5e-3)
+
+
+def test_a_kinked_loss_has_a_sandwich_already_and_clusters_count_repeats_once(rows):
+    fit, doubled = ls.fit("real ~ x", rows, "laplace"), ls.fit("real ~ x", rows.assign(w=2), "laplace", weights="w")
+    assert_allclose(errors(fit, "robust"), errors(fit), rtol=1e-6)
+    assert_allclose(errors(fit, "HC3"), errors(fit), rtol=0.03)
+    assert_allclose(errors(doubled, cluster=np.arange(len(rows))), np.sqrt(2) * np.array(errors(doubled)), rtol=0.03)
+
+
+def test_a_smooth_keeps_its_own_errors_and_refuses_the_rest(rows):
+    fit = ls.fit("real ~ s(x)", rows)
+    assert np.sqrt(fit.covariance().iloc[0, 0]) == pytest.approx(fit.std_errors()["mu"]["Intercept"])
+    (lower, upper), (below, above) = fit.confidence_band(), fit.interval()
+    assert (np.diff([below, lower, fit.predict(), upper, above], axis=0) > 0).all()
+    with pytest.raises(ls.InputError, match="does not hold for a fit with smooths"):
+        fit.std_errors("robust")

@@ -20,7 +20,7 @@ from lossmith.model.fitting import fit_problem
 from lossmith.model.problem import Batch
 from lossmith.model.profile import Intervals
 from lossmith.model.propagation import critical_value
-from lossmith.model.revisit import only_batch, revisited
+from lossmith.model.revisit import original_rows
 from lossmith.tables.batches import Batches
 from lossmith.threads import single_threaded_blas
 
@@ -68,13 +68,13 @@ class Bootstrap:
 def bootstrap(model: Model, replicates: int, seed: int | None) -> Bootstrap:
     if not isinstance(replicates, numbers.Integral) or replicates < 2:
         raise InputError(f"replicates must be a whole number from 2, such as 999, and is {replicates!r}.")
-    problem = revisited(model, _PURPOSE).setup.problem
+    batch, problem = original_rows(model, _PURPOSE), model.require_training(_PURPOSE).setup.problem
     for option in _UNKNOWN_CENSORING.keys() & model.recipe.sources.keys():
         raise InputError(
             f"The bootstrap cannot repeat the censoring that `{option}` records: the data do not say "
             f"{_UNKNOWN_CENSORING[option]}. Use profile intervals."
         )
-    batch, truth = _one_row_each(only_batch(problem.batches, _PURPOSE), model.distribution(problem.table))
+    batch, truth = _one_row_each(batch, model.distribution(problem.table))
     random, index, draws = np.random.default_rng(seed), coefficient_index(model), []
     with single_threaded_blas():
         for _ in range(replicates):
@@ -107,11 +107,13 @@ def _one_row_each(batch: Batch, truth: Distribution) -> tuple[Batch, Distributio
 def _drawn_data(model: Model, batch: Batch, truth: Distribution, random: np.random.Generator) -> tuple[Array, ...]:
     count = len(model.family.responses)
     known = dict(zip((each.name for each in model.family.known), batch.data[count:], strict=True))
+    y = truth.sample(seed=random)
     if model.family.support == "classes":
-        y = (random.random((batch.rows, 1)) > truth.mean().cumsum(axis=1)[:, :-1]).sum(axis=1).astype(float)
-    else:
-        y = np.asarray(truth.sample(seed=random), dtype=float)
-    y = np.clip(y, known.get("censor_below", -np.inf), known.get("censor_above", np.inf))
+        y = pd.Index(truth.classes, dtype=object).get_indexer(y).astype(float)
+    lowest, highest = known.get("censor_below", -np.inf), known.get("censor_above", np.inf)
+    if model.family.domain.discrete:
+        lowest, highest = np.floor(lowest), np.ceil(highest)
+    y = np.clip(y, lowest, highest)
     return (*(y.T if count > 1 else [y]), *known.values())
 
 

@@ -10,7 +10,7 @@ from lossmith.hypotheses.design import Design, normal_equations
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.fitted import Model
 from lossmith.model.problem import Batch
-from lossmith.model.revisit import is_firth, only_batch, revisited
+from lossmith.model.revisit import is_firth, original_rows
 from lossmith.solvers.curvature import Curvature
 
 _PURPOSE = "A likelihood-ratio test"
@@ -48,7 +48,7 @@ def lies_on_boundary(smaller: Model, larger: Model, nested: str | None = None) -
         raise unknown("kind of nesting", nested, ["interior", "boundary"])
     if is_firth(smaller) or is_firth(larger):
         raise InputError("Firth's penalty differs between two models, so they do not compare. Use fit.term_tests().")
-    small, large = (only_batch(revisited(m, _PURPOSE).setup.problem.batches, _PURPOSE) for m in (smaller, larger))
+    small, large = (original_rows(model, _PURPOSE) for model in (smaller, larger))
     _require_same_rows(smaller, larger, small, large)
     if smaller.degrees_of_freedom == larger.degrees_of_freedom:
         raise _not_nested("they have equally many coefficients")
@@ -56,7 +56,7 @@ def lies_on_boundary(smaller: Model, larger: Model, nested: str | None = None) -
         return nested == "boundary"
     if not all(type(model.predictors) is LinearPredictors for model in (smaller, larger)):
         raise InputError("Whether one curve contains another cannot be checked. If it does, give nested='interior'.")
-    pair = (smaller.family.predictive.name, larger.family.predictive.name)
+    pair = (smaller.family.name, larger.family.name)
     on_boundary = pair[1] in _BOUNDARY.get(pair[0], ())
     if smaller.family != larger.family and not on_boundary and pair[1] not in _INTERIOR.get(pair[0], ()):
         raise _not_nested(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ import scipy.linalg
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.hypotheses.linear import Linear
+from lossmith.kernels.kernel import kernel_for
 from lossmith.model.firth import Jeffreys
 from lossmith.model.fitted import Model, Training
 from lossmith.model.optimise import optimise_within
@@ -39,23 +39,45 @@ def revisited(model: Model, purpose: str) -> Training:
     training = model.require_training(purpose)
     if not math.isfinite(model.log_likelihood):
         raise InputError(f"{purpose} needs some noise, and the residuals of this fit are all zero.")
-    objective = training.setup.objective
-    loss, rounding = objective.batches.total(functools.partial(_loss_and_rounding, training))
-    if not abs(loss + model.log_likelihood) <= rounding + 1e-4 * objective.weight / objective.rows:
+    loss = training.setup.objective.loss
+
+    def sums(batch: Batch) -> tuple[float, float]:
+        losses, slopes, _ = loss.by_row(training.point, 1, batch)
+        return _loss_and_rounding(model, losses, slopes.get(0), batch)
+
+    _require_unchanged(model, purpose, *training.setup.objective.batches.total(sums))
+    return training
+
+
+def original_rows(model: Model, purpose: str) -> Batch:
+    """The rows as they were encoded. The objective may hold a copy, so these are checked in their own right."""
+    problem = revisited(model, purpose).setup.problem
+    batch, predictors = only_batch(problem.batches, purpose), model.predictor_values(problem.table)
+    kernel = kernel_for(model.likelihood, tuple(not np.ndim(values) for values in predictors), 1, False)
+    sheet = kernel.sheet(batch.rows)
+    sheet.data[:], sheet.weights[:] = batch.data, 1 if batch.weights is None else batch.weights
+    for line, values in zip(sheet.predictors, predictors, strict=True):
+        line[:] = values
+    kernel.run(sheet, batch.rows)
+    slopes = None if model.likelihood.fixed[0] else sheet.gradient[0]
+    _require_unchanged(model, purpose, *_loss_and_rounding(model, sheet.loss, slopes, batch))
+    return batch
+
+
+def _loss_and_rounding(model: Model, losses: Array, slopes: Array | None, batch: Batch) -> tuple[float, float]:
+    rounding = 1e-11 * float(np.abs(losses).sum())
+    if slopes is not None and not model.likelihood.unit_free[0]:
+        # A response far from zero leaves few digits for its residual.
+        rounding += 64 * _EPS * float(np.abs(slopes) @ np.abs(batch.data[0]))
+    return float(losses.sum()), rounding
+
+
+def _require_unchanged(model: Model, purpose: str, loss: float, rounding: float) -> None:
+    if not abs(loss + model.log_likelihood) <= rounding + 1e-4 * model.observations / model.rows:
         raise InputError(
             f"{purpose} needs the training rows, which are not copied and have been changed since the fit. "
             "Fit it again, to a copy if they are to change again."
         )
-    return training
-
-
-def _loss_and_rounding(training: Training, batch: Batch) -> tuple[float, float]:
-    losses, slopes, _ = training.setup.objective.loss.by_row(training.point, 1, batch)
-    rounding = 1e-11 * float(np.abs(losses).sum())
-    if 0 in slopes and not training.setup.problem.likelihood.unit_free[0]:
-        # A response far from zero leaves few digits for its residual.
-        rounding += 64 * _EPS * float(np.abs(slopes[0]) @ np.abs(batch.data[0]))
-    return float(losses.sum()), rounding
 
 
 def only_batch(batches: Batches[Batch], purpose: str) -> Batch:

@@ -68,7 +68,9 @@ def main():
     parser.add_argument("--replicates", type=int, default=2000)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ls.LossmithWarning)
-    print(f"{arguments.replicates:,} replicates\n")
+    # A probability varies far less than a hit or a miss does.
+    fewer = max(arguments.replicates // 5, 1)
+    print(f"{arguments.replicates:,} replicates for the coefficients, {fewer:,} for a new y\n")
     print(
         "| Family | 95% of each coefficient, n = 200 | 90% of a new y, n = 30 | Fitted quantiles alone | Failed fits |"
     )
@@ -76,7 +78,7 @@ def main():
     within = True
     for family in arguments.families:
         coefficients, failed = simulate(coefficients_held, family, arguments.replicates)
-        (responses, plain), more_failed = simulate(responses_held, family, arguments.replicates)
+        (responses, plain), more_failed = simulate(responses_held, family, fewer)
         within &= COEFFICIENT_RANGE[0] <= coefficients.min() and coefficients.max() <= COEFFICIENT_RANGE[1]
         within &= PREDICTION_RANGE[0] <= responses <= PREDICTION_RANGE[1]
         each = ", ".join(f"{share:.1%}" for share in coefficients)

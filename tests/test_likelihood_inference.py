@@ -231,3 +231,19 @@ def test_changed_rows_are_noticed_where_the_solver_had_a_copy(rng):
     for call in (large.bootstrap, lambda: ls.likelihood_ratio_test(small, large)):
         with pytest.raises(ls.InputError, match="changed since the fit"):
             call()
+
+
+def test_a_curve_has_profiles_that_stop_at_its_bounds_and_the_rest(rng):
+    c = np.linspace(0.05, 2, 40)
+    rows = {"c": c, "rate": 200 * c / (0.3 + c) + 10 * rng.normal(size=40)}
+    fit = ls.fit_curve("rate ~ top * c / (k + c)", rows, start={"top": 150, "k": 0.3})
+    lower, upper = fit.coefficient_intervals(method="profile", only="k")["mu"]["k"]
+    held = ls.fit_curve(f"rate ~ top * c / ({upper!r} + c)", rows, start={"top": 150})
+    assert ls.likelihood_ratio_test(held, fit, nested="interior").p_value == pytest.approx(0.05, abs=1e-5)
+    with pytest.raises(ls.InputError, match="cannot be checked"):
+        ls.likelihood_ratio_test(held, fit)
+    for errors in (fit.bootstrap(40).std_errors(), fit.std_errors("HC3")):
+        assert errors["mu"] == pytest.approx(fit.std_errors()["mu"], rel=0.4)
+    start, most = {"top": 150, "k": lower}, upper - 0.01
+    bounded = ls.fit_curve("rate ~ top * c / (k + c)", rows, start=start, bounds={"k": (0, most)})
+    assert bounded.coefficient_intervals(method="profile", only="k")["mu"]["k"] == pytest.approx((lower, most))

@@ -69,8 +69,7 @@ def _residual_degrees(model: Model) -> float:
 def _inflation(model: Model) -> float:
     """By how much the fitted variance falls short. A penalised fit has allowed for its coefficients already."""
     degrees = _residual_degrees(model)
-    allowed = getattr(model.predictors, "is_penalised", False)
-    return (1 if allowed else max(model.observations / degrees, 1)) * (1 + 0.5 / degrees)
+    return (1 if model.predictors.is_penalised else max(model.observations / degrees, 1)) * (1 + 0.5 / degrees)
 
 
 def _limits(degrees: float, inflation: float, score: float, estimate: Estimate) -> tuple[Array, Array]:

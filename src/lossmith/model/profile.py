@@ -10,6 +10,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import unknown, warn
+from lossmith.hypotheses.curve import Curved
 from lossmith.model.covariance import coefficient_index
 from lossmith.model.fitted import Model
 from lossmith.model.propagation import critical_value, require_uncertainty
@@ -83,14 +84,18 @@ def _end(refits: Refits, j: int, error: float, side: int, cutoff: float) -> floa
 
     # At a boundary the profile is level for a long way on both sides, and rises only towards and beyond zero.
     level_until = abs(estimate) / unit * 4 if not error > 0 and side * estimate < 0 else 0
-    inside, step = 0.0, 1.05 * cutoff
+    hypothesis = refits.training.setup.hypothesis
+    bound = side * math.inf
+    if isinstance(hypothesis, Curved):
+        bound = float((hypothesis.upper if side > 0 else hypothesis.lower)[j])
+    inside, step, room = 0.0, 1.05 * cutoff, abs(bound - estimate) / unit
     for _ in range(80):
-        outside = inside + step
+        outside = min(inside + step, room)
         try:
             if excess(outside) >= 0:
                 return estimate + side * unit * brentq(excess, inside, outside, xtol=1e-7)
-            if step >= inside > level_until and abs(excess(outside) - excess(inside)) < 1e-4:
-                return side * math.inf
+            if outside == room or (step >= inside > level_until and abs(excess(outside) - excess(inside)) < 1e-4):
+                return bound
             inside, step = outside, 2 * step
         except _NoOptimum:  # a long step can leave some row outside the support
             step /= 4

@@ -31,7 +31,7 @@ _EPS = float(np.finfo(float).eps)
 def revisited(model: Model, purpose: str) -> Training:
     """The training rows of a fit that has standard errors and no shrinkage, once known to be as they were."""
     require_uncertainty(model)
-    if getattr(model.predictors, "is_penalised", False):
+    if model.predictors.is_penalised:
         raise InputError(
             f"{purpose} does not hold for a fit with smooths, group effects or a ridge, which are shrunk. Use its "
             "default errors and confidence_band, or write bs(x, df=5) for a spline without a penalty."

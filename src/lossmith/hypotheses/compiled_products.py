@@ -27,7 +27,9 @@ def _compiled(function: Callable[..., None]) -> Any:
 
 
 def add_product(block: Any, rows: slice, coefficients: Array, out: Array) -> None:
-    if not isinstance(block, np.ndarray):
+    if isinstance(block, products.Fours):
+        _fours_product(*_fours(block, rows), coefficients, out)
+    elif not isinstance(block, np.ndarray):
         _sparse_product(*_csr(block), rows.start, coefficients, out)
     elif block.flags.c_contiguous:
         _dot_each_line(block, rows.start, 0, coefficients, out)
@@ -36,7 +38,9 @@ def add_product(block: Any, rows: slice, coefficients: Array, out: Array) -> Non
 
 
 def add_transposed(block: Any, rows: slice, vector: Array, out: Array) -> None:
-    if not isinstance(block, np.ndarray):
+    if isinstance(block, products.Fours):
+        _fours_transposed(*_fours(block, rows), vector, out)
+    elif not isinstance(block, np.ndarray):
         _sparse_transposed(*_csr(block), rows.start, vector, out)
     elif block.flags.c_contiguous:
         _sum_of_lines(block, rows.start, 0, vector, out)
@@ -46,6 +50,8 @@ def add_transposed(block: Any, rows: slice, vector: Array, out: Array) -> None:
 
 def add_cross(left: Any, right: Any, rows: slice, weights: Array, out: Array) -> None:
     match isinstance(left, np.ndarray), isinstance(right, np.ndarray):
+        case False, False if isinstance(left, products.Fours) and isinstance(right, products.Fours):
+            _fours_cross(*_fours(left, rows), *_fours(right, rows), weights, out.reshape(-1), out.shape[1])
         case False, False:
             _sparse_cross(*_csr(left), *_csr(right), rows.start, weights, out)
         case False, True:
@@ -67,6 +73,11 @@ def _aligned_zeros(height: int, width: int) -> Array:
     cells = np.zeros(height * width + 8)
     start = -cells.ctypes.data % 64 // 8
     return cells[start : start + height * width].reshape(height, width)
+
+
+def _fours(block: Any, rows: slice) -> tuple[Array, Array]:
+    entries = slice(4 * rows.start, 4 * rows.stop)
+    return block.indices[entries], block.data[entries]
 
 
 def _csr(block: Any) -> tuple[Array, Array, Array]:
@@ -165,3 +176,37 @@ def _mixed_cross(
             code, weight = _unsigned(codes[k]), weights[i] * values[k]
             for j in range(dense.shape[1]):
                 out[code, j] += weight * dense[row, j]
+
+
+@_compiled
+def _fours_product(codes: Array, values: Array, vector: Array, out: Array) -> None:
+    for i in range(len(out)):
+        code, total = codes[_unsigned(4 * i)], 0.0
+        for k in range(4):
+            total += values[_unsigned(4 * i + k)] * vector[_unsigned(code + k)]
+        out[i] += total
+
+
+@_compiled
+def _fours_transposed(codes: Array, values: Array, vector: Array, out: Array) -> None:
+    for i in range(len(vector)):
+        code, factor = codes[_unsigned(4 * i)], vector[i]
+        for k in range(4):
+            out[_unsigned(code + k)] += values[_unsigned(4 * i + k)] * factor
+
+
+@_compiled
+def _fours_cross(
+    codes: Array, values: Array, other_codes: Array, others: Array, weights: Array, out: Array, width: int
+) -> None:
+    for i in range(len(weights)):
+        at, weight = 4 * i, weights[i]
+        corner = codes[_unsigned(at)] * width + other_codes[_unsigned(at)]
+        a, b = weight * others[_unsigned(at)], weight * others[_unsigned(at + 1)]
+        c, d = weight * others[_unsigned(at + 2)], weight * others[_unsigned(at + 3)]
+        for k in range(4):
+            cell, value = corner + k * width, values[_unsigned(at + k)]
+            out[_unsigned(cell)] += value * a
+            out[_unsigned(cell + 1)] += value * b
+            out[_unsigned(cell + 2)] += value * c
+            out[_unsigned(cell + 3)] += value * d

@@ -5,11 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from lossmith.arrays import Array
 
 # From this many columns, the halved work of a symmetric product repays the square roots.
 SYMMETRIC_FROM_COLUMNS = 80
+
+
+class Fours(scipy.sparse.csr_array):
+    """A CSR block whose every row has four entries in consecutive columns, as cubic splines give."""
 
 
 def _part(block: Any, rows: slice) -> Any:

@@ -14,6 +14,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, listed, unknown
 from lossmith.hypotheses.bases import require_whole
 from lossmith.hypotheses.features import Factor, Feature, Scalar, Vector, labels_of
+from lossmith.hypotheses.products import Fours
 from lossmith.hypotheses.splines import ORDER, Margin
 from lossmith.records import record
 from lossmith.tables.table import Table
@@ -62,7 +63,8 @@ class Smooth(Penalised):
             places += self.size * self.by.codes(table).astype(np.int32)[:, None]
         elif self.by is not None:
             heights *= self.by.values(table)[:, None]
-        return banded(places, heights, self.size * len(self.curves("")))
+        matrix = banded(places, heights, self.size * len(self.curves("")))
+        return Fours(matrix) if len(self.margins) == 1 and not self.margins[0].cyclic else matrix
 
     def curve_at(self, values: Sequence[Array]) -> Any:
         """The matrix of one curve at these values of its margins."""

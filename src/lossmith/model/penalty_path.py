@@ -159,7 +159,7 @@ class Walker:
     def _work_on(self, working: Array) -> None:
         if working.sum() > MAX_COEFFICIENTS:
             raise InputError(
-                f"The penalty leaves more than {MAX_COEFFICIENTS:,} coefficients that are not zero, which is the limit. "
+                f"The penalty leaves over {MAX_COEFFICIENTS:,} coefficients that are not zero, which is the limit. "
                 "Use a lasso of greater strength, or fewer columns."
             )
         self.working, self.exact = working, self.setup.objective(self.whole.batches, working)

@@ -254,7 +254,7 @@ def _mixtures(
 
 
 class _Independent:
-    """The columns without a prior so far, made orthonormal. A curve keeps its constant and line only if they are new."""
+    """The columns without a prior so far, made orthonormal. A curve keeps its constant and line if they are new."""
 
     def __init__(self, gram: Array, plain: int) -> None:
         self.gram, self.frame = gram, np.zeros((len(gram), plain))

@@ -195,7 +195,7 @@ def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model
 
 
 def _constraints(setup: SmoothSetup) -> Array:
-    """Rows whose products with the shared coefficients may not be negative: a spline rises where its coefficients do."""
+    """Rows whose products with the shared coefficients may not be negative: splines rise with their coefficients."""
     mixing = setup.objective.mixing
     rows = [np.zeros((0, mixing.shape[1]))]
     for piece in setup.pieces:
@@ -229,8 +229,9 @@ def _refuse_separation(setup: SmoothSetup, solution: Solution, change: Array, fa
     ]
     if guilty and (solution.stop is not Stop.BOUNDARY or solution.value < 1e-6 * setup.objective.weight):
         raise SeparationError(
-            f"Separation: {listed(dict.fromkeys(guilty))} can predict {listed(problem.inputs.labels)} perfectly for some "
-            "or all rows, so no finite estimate exists. Leave that term out, or gather rows where the outcomes overlap.",
+            f"Separation: {listed(dict.fromkeys(guilty))} can predict {listed(problem.inputs.labels)} perfectly for "
+            "some or all rows, so no finite estimate exists. Leave that term out, or gather rows where the outcomes "
+            "overlap.",
             diagnosis.last_iterate(setup.plain, solution.point[setup.plain_places]),
         )
 

@@ -27,8 +27,8 @@ def location_and_scale():
     d, random = uniform_columns(100_000)
     spread = np.exp(0.5 * np.sin(3 * d.c) + 0.8 * (d.d - 0.5) ** 2)
     d["y"] = np.sin(2 * np.pi * d.a) + np.exp(2 * d.b) / 3 + spread * random.normal(size=len(d))
-    basis = 'bs = "cr"'
-    call = f"gam(list(y ~ s(a, {basis}) + s(b, {basis}), ~ s(c, {basis}) + s(d, {basis})), gaulss(), {TRAIN})"
+    formulas = "list(y ~ s(a, bs = 'cr') + s(b, bs = 'cr'), ~ s(c, bs = 'cr') + s(d, bs = 'cr'))"
+    call = f"gam({formulas}, gaulss(), {TRAIN}, optimizer = 'efs')"  # several times faster than its default
     score = f"{{ p <- predict(fit, {TEST}, type = 'response'); -mean(dnorm({TEST}$y, p[, 1], 1 / p[, 2], TRUE)) }}"
     peers = {"mgcv gaulss": in_r(d, call, score, ["mgcv"])}
     return race_in_r(d, "y ~ s(a) + s(b)", {"sigma": "~ s(c) + s(d)"}, peers)

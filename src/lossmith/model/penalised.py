@@ -9,6 +9,8 @@ import scipy.linalg
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, listed
+from lossmith.families.mixture import Mixture
+from lossmith.families.modifiers import underlying
 from lossmith.families.penalties import penalty_named
 from lossmith.hypotheses.conditioning import Basis
 from lossmith.hypotheses.linear import Linear
@@ -20,6 +22,7 @@ from lossmith.model.penalty_setup import PenaltySetup, set_up_penalty
 from lossmith.model.problem import Problem
 from lossmith.model.setup import Setup
 from lossmith.solvers.curvature import Curvature
+from lossmith.solvers.history import History
 from lossmith.tables.batches import Batches
 from lossmith.tables.folds import folds
 
@@ -30,11 +33,21 @@ _RIDGE_RANGE = (1e3, 1e-5)
 # On the way to a strength that was given, each rung is this share of the last.
 _RUNG = 0.3
 
+_FROZEN = (
+    "At this strength the mean fits some rows so closely that the scale has no estimate. The other parameters are "
+    "those of the last strength at which it had one."
+)
+
 
 def fit_penalised(problem: Problem) -> Model:
     """The mode of the posterior under the prior that the recipe's penalty stands for."""
     penalty = penalty_named(problem.recipe.methods["penalty"])
     problem.refuse_smooths()
+    if isinstance(underlying(problem.family), Mixture):
+        raise InputError(
+            "A mixture has many maxima, and a path of penalties would follow a poor one. "
+            "Choose the columns with a single component, then fit the mixture without a penalty."
+        )
     if all(not product.parts for encoder in problem.encoders for product in encoder.products):
         raise InputError(
             "The model has only intercepts, which are never penalised. Add terms, or leave out the penalty."
@@ -49,7 +62,7 @@ def fit_penalised(problem: Problem) -> Model:
     if len(strengths) > 1 and penalty.choose in ("cv", "1se"):
         held_out = _cross_validate(problem, setup, rungs, strengths[: len(stops)])
     path = _path(walker, strengths[: len(stops)], stops, *held_out) if stops else None
-    if path is None or (best := walker.polished(path.strength, stops[path.chosen].point)) is None:
+    if path is None or (best := walker.polished(path.strength, stops[path.chosen])) is None:
         raise _no_optimum(problem, strengths[0] if path is None else path.strength)
     return _model(problem, walker, path, best, float(held_out[0][:, path.chosen].sum()))
 
@@ -185,8 +198,8 @@ def _model(problem: Problem, walker: Walker, path: Path, best: Stop, held_out: f
         walker.whole.weight,
         best.degrees + (dispersion is not None),
         _ridge_uncertainty(walker, path.strength, shift, best.degrees) if has_errors else None,
-        (loss / walker.whole.weight,),
-        (*problem.notes, *_notes(problem, setup)),
+        History.of([loss / walker.whole.weight]),
+        (*problem.notes, *_notes(problem, setup), *[_FROZEN] * best.is_frozen),
         Training(whole, point),
     )
 

@@ -33,11 +33,15 @@ _PLATEAU = 6.0
 
 @dataclass(frozen=True)
 class Stop:
-    """The optimum at one strength, with the sum of its rows' losses and its degrees of freedom."""
+    """The optimum at one strength, with the sum of its rows' losses and its degrees of freedom.
+
+    With `is_frozen`, only the mean's coefficients were free to move: the scale had begun to collapse.
+    """
 
     point: Array
     loss: float
     degrees: float
+    is_frozen: bool
 
 
 class Walker:
@@ -46,6 +50,7 @@ class Walker:
         self.point, self.corners = setup.null, find_corners(self.whole, setup.null)
         self.distances, self.degrees = typical_widths(self.whole, self.point, self.corners), 0.0
         self.widths = _ROUNDING[0] * self.distances
+        self.is_frozen = False
         self.is_screened = bool(setup.penalty.l1_ratio) and setup.usable.sum() > _ALL_WORKING
         self._work_on(setup.is_intercept if self.is_screened else setup.usable)
 
@@ -70,25 +75,32 @@ class Walker:
         """The optimum at each strength, for as long as there is one."""
         for strength in strengths:
             self._round(_ROUNDING[0])
-            if (stop := self.solve(strength, _LARGE if self.setup.loss.compiled else _SMALL)) is None:
+            last, tolerance = self.point, _LARGE if self.setup.loss.compiled else _SMALL
+            stop = self.solve(strength, tolerance)
+            if stop is None and self.setup.follows_scale and not self.is_frozen:
+                self._return_to(last, is_frozen=True)
+                stop = self.solve(strength, tolerance)
+            if stop is None:
                 return
             yield stop
 
-    def polished(self, strength: float, near: Array) -> Stop | None:
-        """The optimum to full precision, after which the follower has its exact Hessian."""
-        self.point = near
+    def _return_to(self, point: Array, is_frozen: bool) -> None:
+        self.point, self.is_frozen = point, is_frozen
         if self.is_screened:
-            self._work_on(self.setup.is_intercept | (near != 0))
-        elif not np.array_equal(near[self.working], self.follower.point):
-            self.follower.move_to(near[self.working])
+            self._work_on(self.setup.is_intercept | (point != 0))
+        else:
+            self.follower.move_to(point[self.working])
+
+    def polished(self, strength: float, near: Stop) -> Stop | None:
+        """The optimum to full precision, after which the follower has its exact Hessian."""
+        self._return_to(near.point, near.is_frozen)
         if self.corners.switches:
             return self._sharpened(strength)
         if (stop := self.solve(strength, _EXACT)) is None or not self.setup.per_row.squared.any():
             return stop
         self.follower.move_to(stop.point[self.working])
-        return Stop(
-            stop.point, stop.loss, self.follower.degrees(self.follower.point, self.weights(strength)[self.working])
-        )
+        degrees = self.follower.degrees(self.follower.point, self.weights(strength)[self.working])
+        return dataclasses.replace(stop, degrees=degrees)
 
     def _sharpened(self, strength: float) -> Stop | None:
         """Ever less rounding, for as long as float64 can follow. The degrees of freedom are those of the most."""
@@ -116,29 +128,30 @@ class Walker:
         self.follower = Follower(self.objective, self.point[self.working])
 
     def solve(self, strength: float, tolerance: float) -> Stop | None:
-        self._leave_plateaus()
+        if not self.is_frozen:
+            self._leave_plateaus()
         self._admit(self.weights(strength))
         while (loss := self._minimise(strength, tolerance)) is not None:
             self._slopes, weights = self.gradient() if self.is_screened else self._slopes, self.weights(strength)
             if not self._admit(weights):
                 loss = self.exact.evaluate(self.point[self.working], 0).value if self.corners.switches else loss
                 self.degrees = self.follower.degrees(self.point[self.working], weights[self.working])
-                return Stop(self.point, loss, self.degrees)
+                return Stop(self.point, loss, self.degrees, self.is_frozen)
         return None
 
     def _minimise(self, strength: float, tolerance: float) -> float | None:
         """Move to the optimum in the working coefficients, and give its loss. The mean and a scale take turns."""
         follower, places = self.follower, np.flatnonzero(self.working)
         first = places < self.setup.spans[0].stop if self.setup.follows_scale else places >= 0
-        self.point = self.point.copy()
+        self.point, takes_turns = self.point.copy(), self.setup.follows_scale and not self.is_frozen
         budget = follower.steps + _STEPS
         while follower.steps < budget:
             before = follower.point
-            for movable in (first, ~first) if self.setup.follows_scale else (first,):
+            for movable in (first, ~first) if takes_turns else (first,):
                 if (found := follower.minimise(self.weights(strength)[places], tolerance, movable)) is None:
                     return None
                 self.point[places[movable]] = found[movable]
-            if follower.point is before or not self.setup.follows_scale:
+            if follower.point is before or not takes_turns:
                 return follower.expected(self.point[places])
         return None
 

@@ -64,7 +64,7 @@ def set_up(problem: Problem) -> Setup:
             condition(functools.partial(mean_gram, batches, j, compiled), e.is_level) for j, e in enumerate(encoders)
         ]
         bases, grams = tuple(basis for basis, _ in found), [gram for _, gram in found]
-        batches = batches.map(functools.partial(_in_bases, bases))
+        batches = batches.map(functools.partial(in_bases, bases))
         pilot, _ = _pilot(batches, wanted, [e.is_level[b.kept] for e, b in zip(encoders, bases, strict=True)], compiled)
     is_level = tuple(encoder.is_level[basis.kept] for encoder, basis in zip(encoders, bases, strict=True))
     loss = RowLoss(problem.likelihood, problem.held, Linear(problem.slots, tuple(grams), is_level), compiled)
@@ -99,7 +99,7 @@ def _represents(rows: int, gram: Array, is_level: Array) -> bool:
     return not len(gram) or (is_well_conditioned(gram) and bool((counts >= _PILOT_ROWS_PER_LEVEL).all()))
 
 
-def _in_bases(bases: tuple[Basis, ...], batch: Batch) -> Batch:
+def in_bases(bases: tuple[Basis, ...], batch: Batch) -> Batch:
     designs = tuple(basis.apply(design).compacted() for basis, design in zip(bases, batch.designs, strict=True))
     return dataclasses.replace(batch, designs=designs)
 

@@ -20,6 +20,7 @@ from lossmith.model.problem import Problem, encode
 from lossmith.model.smooth_posterior import describe
 from lossmith.model.smooth_scale import scale_tilt
 from lossmith.model.smooth_setup import SmoothSetup, set_up_smooths
+from lossmith.model.smooth_starts import smooth_start
 from lossmith.model.starts import start_values
 from lossmith.solvers import smoothness
 from lossmith.solvers.arrow import Arrow
@@ -59,12 +60,6 @@ def _refuse_single_rows(problem: Problem) -> None:
             raise InputError(f"{part.label} has one row in each group, so it cannot be told from noise. Leave it out.")
 
 
-def _cold_start(setup: SmoothSetup) -> Array:
-    start = np.zeros(len(setup.owners))
-    start[setup.plain_places] = start_values(setup.plain.pilot)
-    return start
-
-
 def _priors(setup: SmoothSetup) -> Priors:
     tilt = functools.partial(scale_tilt, setup, setup.objective.raw.batches.sample(_SAMPLE_ROWS))
     return Priors(setup.roughness, len(setup.hypothesis.runs), setup.leading, tilt)
@@ -83,7 +78,7 @@ def _choose_stably(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution
 
 def _choose(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
     """The strengths, and the setup whose objective they were chosen on."""
-    point = _cold_start(setup)
+    point = smooth_start(setup)
     corners = find_corners(setup.whole.objective, setup.objective.to_raw(point))
     if not corners.switches:
         return setup, *_choose_from_cold(setup, point)
@@ -238,4 +233,4 @@ def _refuse_separation(setup: SmoothSetup, solution: Solution, change: Array, fa
 
 def _failure(setup: SmoothSetup, solution: Solution) -> ConvergenceError:
     _refuse_separation(setup, solution, solution.point, 100)
-    return diagnosis.failure(setup.plain, _cold_start(setup)[setup.plain_places], _on_plain(setup, solution))
+    return diagnosis.failure(setup.plain, start_values(setup.plain.pilot), _on_plain(setup, solution))

@@ -107,6 +107,8 @@ def test_one_huge_outlier_does_not_excuse_least_squares(rows):
         (lambda r: r.gamma(2, size=200) * r.integers(0, 2, 200), {}, "amounts with exact zeros"),
         (lambda r: r.poisson(2, 200), {}, "counts"),
         (lambda r: r.poisson(2000, 200), {}, "counts"),
+        (lambda r: r.negative_binomial(10, 0.1, 200), {}, "counts"),
+        (lambda r: r.integers(1, 6, 200), {}, "counts or grades"),
         (lambda r: r.normal(170, 7, 200).round(), {}, "positive amounts"),
         (lambda r: r.gamma(2, 900, 200).round() * r.integers(0, 2, 200), {}, "amounts with exact zeros"),
         (lambda r: r.integers(0, 2, 200), {}, "yes or no"),

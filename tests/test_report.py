@@ -17,7 +17,8 @@ NAME, LEVEL = "<script>alert(1)</script> $x^$", 'Z"><img src=x onerror=alert(1)>
 
 # The report forbids scripts, so a page around it does the measuring.
 MEASURING = """<!doctype html>
-<iframe src="report.html" width="1200" height="800"></iframe><iframe src="report.html" width="360" height="800"></iframe>
+<iframe src="report.html" width="1200" height="800"></iframe>
+<iframe src="report.html" width="360" height="800"></iframe>
 <script>
 onload = () => {
   const found = [...document.querySelectorAll("iframe")].map(({contentDocument: page}) => ({

@@ -15,6 +15,7 @@ import numpy as np
 from lossmith.assess.responses import read_response
 from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Family
+from lossmith.families.modifiers import CENSORING
 from lossmith.families.registry import family_named
 from lossmith.hypotheses.features import Factor, Scalar
 from lossmith.hypotheses.formula import Source, Terms, responses_of, terms_of
@@ -24,7 +25,7 @@ from lossmith.model.recipe import METHOD_OPTIONS, Recipe, given_name, make_recip
 from lossmith.tables.table import Table
 
 # Options that say what was observed. Scores under different ones are scores of different data.
-_OF_THE_DATA = ("weights", "trials", "event", "upper", "censor_below", "censor_above")
+_OF_THE_DATA = ("weights", "trials", *CENSORING)
 # A spread fitted to fewer rows of a level than this is mostly noise, and one fitted to a single row is zero.
 _ROWS_FOR_A_SPREAD = 10
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.assess.forecast import forecast
 from lossmith.errors import LossmithError
+from lossmith.families.modifiers import CENSORING
 from lossmith.hypotheses.features import Factor
 from lossmith.hypotheses.formula import responses_of
 from lossmith.hypotheses.learning import learn, learn_scalar
@@ -27,10 +27,12 @@ _CENSORED_REAL = ("gaussian", "logistic", "student_t", "gumbel")
 _COUNTS = ("poisson", "negative_binomial")
 _EXTRA_ZEROS = ("zero_inflated_poisson", "zero_inflated_negative_binomial", "hurdle_negative_binomial")
 _EXACT_ZEROS = ("tweedie", "hurdle_gamma", "hurdle_lognormal")
-_CENSORING = ("event", "upper", "censor_below", "censor_above")
 
 # Whole numbers that all reach the first figure, or whose median reaches the second, may be rounded measurements.
 _FAR_FROM_ZERO, _LARGE = 10, 500
+_CLEAR_AIC = 6
+# Whole numbers with no more values than this, each in at least as many rows, may be the grades of a scale.
+_GRADES = 10
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,14 @@ def read_response(formula: str, table: Table, options: Mapping[str, Any]) -> Rea
             return _yes_or_no(options)
         return Reading("classes", ("categorical", "ordinal") if ordered else ("categorical",))
     y = learn_scalar(sources[0], table).values(table)
-    if np.isin(y, (0, 1)).all() and not any(option in options for option in ("offset", *_CENSORING)):
+    if np.isin(y, (0, 1)).all() and not any(option in options for option in ("offset", *CENSORING)):
         return _yes_or_no(options)
-    if "event" not in options and "upper" not in options and _are_counts(y, formula, table, options):
-        return Reading("counts", _COUNTS + (_EXTRA_ZEROS if y.min() == 0 else ()))
-    if any(option in options for option in _CENSORING):
+    if _are_counts(y, formula, table, options):
+        families, rows = _COUNTS + (_EXTRA_ZEROS if y.min() == 0 else ()), np.unique(y, return_counts=True)[1]
+        if 2 < len(rows) <= _GRADES <= rows.min() and options.keys() <= {"weights", "sigma"}:
+            return Reading("counts or grades", (*families, "ordinal"))
+        return Reading("counts", families)
+    if any(option in options for option in CENSORING):
         return _censored(y, options)
     return _measured(y)
 
@@ -96,6 +101,9 @@ def _are_counts(y: Array, formula: str, table: Table, options: Mapping[str, Any]
     """Whether these are whole numbers that count something, rather than heights or prices written without decimals."""
     if y.min() < 0 or y.max() > 2**53 or (y != np.floor(y)).any():
         return False
+    # A count is never below zero, so whoever censors there has in mind an amount that can be.
+    if "event" in options or "upper" in options or options.get("censor_below") == 0:
+        return False
     if "offset" in options:
         return True
     if np.gcd.reduce(y.astype(np.int64)) > 1 and len(np.unique(y)) > 3:
@@ -103,16 +111,14 @@ def _are_counts(y: Array, formula: str, table: Table, options: Mapping[str, Any]
     large = np.median(y[y > 0]) >= _LARGE
     if y.min() < _FAR_FROM_ZERO and not large:
         return True
-    # No family for counts varies less than Poisson's, and one that varies far more at this size is a gamma.
-    dispersion = _poisson_dispersion(formula, table, options)
-    return not (dispersion < 0.7 or (large and dispersion > 3))
+    # This far from zero, a density is near enough the probability of rounding to that number to settle the reading.
+    poisson, spread, gaussian = (_aic(formula, table, family, options) for family in (*_COUNTS, "gaussian"))
+    # Large counts that vary far more than Poisson's are a gamma in all but name.
+    return not (gaussian + _CLEAR_AIC < min(poisson, spread) or (large and spread + len(y) < poisson))
 
 
-def _poisson_dispersion(formula: str, table: Table, options: Mapping[str, Any]) -> float:
+def _aic(formula: str, table: Table, family: str, options: Mapping[str, Any]) -> float:
     try:
-        model = fit_model(make_recipe(formula, "poisson", {"weights": options.get("weights")})[0], table)
+        return fit_model(make_recipe(formula, family, {"weights": options.get("weights")})[0], table).aic
     except LossmithError:
-        return math.nan
-    predicted = forecast(model, table)
-    mean, spare = predicted.distribution.mean(), 1 - model.degrees_of_freedom / model.observations
-    return predicted.mean_of((predicted.y - mean) ** 2 / mean) / spare if spare > 0 else math.nan
+        return math.inf

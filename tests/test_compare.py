@@ -84,6 +84,12 @@ def test_the_simplest_of_the_tied_is_chosen(rows):
     assert list(ranking.best.coefficients["sigma"]) == ["Intercept"]
 
 
+def test_an_unusual_link_has_to_earn_its_place(rows):
+    ranking = ls.compare("I(y > 1) ~ x", rows)
+    assert ranking.table.index[0] != "bernoulli"
+    assert ranking.verdict.startswith("Choose bernoulli. ")
+
+
 def test_a_spread_that_varies_is_found(rows, rng):
     rows["y"] = rows.x + np.exp(rows.x) * rng.normal(size=300)
     assert list(ls.compare("y ~ x", rows, "gaussian").best.coefficients["sigma"]) == ["Intercept", "x"]
@@ -155,6 +161,8 @@ def test_a_mass_is_never_ranked_against_a_density(rows):
         ("cost ~ x", {"groups": "g"}, "Did you mean 'group'"),
         ("cost ~ x", {"group": "gg"}, "no column 'gg'"),
         ("cost ~ x", {"folds": 1}, "number of folds"),
+        ("I(0 * x) ~ g", {}, "is 0 in every row"),
+        ("I(2 * x + 1) ~ x", {"families": "gaussian", **PLAIN}, "fits the rows exactly"),
         ("cost ~ xx", {}, "no column 'xx'"),
         ("y ~ x", {"families": ["gamma", "lognormal"]}, "'y' must be above 0"),
         ("y ~ g", {"families": "gaussian", "group": "g", "folds": 3}, "level that the other folds lack"),
@@ -206,6 +214,25 @@ def test_users_give_their_own_families_and_exact_candidates(rows):
     table = ls.compare("y ~ x", rows, [typed, {"family": "gaussian", "sigma": "~ x", "name": "mine"}]).table
     assert table.nll["mine"] == pytest.approx(table.nll[f"{typed.name}, modelled scale"])
     assert len(table) == 3
+
+
+def test_curves_and_smooths_are_candidates_like_any_other(rng):
+    dose = rng.uniform(0.05, 4, 300)
+    table = {"dose": dose, "rate": 200 * dose / (0.5 + dose) * rng.lognormal(0, 0.1, 300)}
+    curve = {"formula": "rate ~ top * dose / (k + dose)", "start": {"top": 150, "k": 1}}
+    ranking = ls.compare(curve["formula"], table, ["gaussian", "gamma"], start=curve["start"])
+    assert ranking.verdict.startswith("Choose gamma.")
+    assert ranking.best.coefficients["mu"]["k"] == pytest.approx(0.5, rel=0.1)
+    mixed = ls.compare(["rate ~ dose", "rate ~ s(dose)"], table, ["gamma", {**curve, "family": "gamma", "name": "curve"}])
+    assert mixed.verdict.startswith("Choose curve.")
+    assert mixed.table.nll["gamma, rate ~ s(dose)"] < mixed.table.nll["gamma, rate ~ dose"] - 0.3
+
+
+def test_a_new_group_is_predicted_where_groups_are_random(rows, rng):
+    rows["site"] = np.arange(300) // 10
+    rows["y"] += rng.normal(size=30)[rows.site]
+    ranking = ls.compare("y ~ x + re(site)", rows, "gaussian", group="site", folds=2, **PLAIN)
+    assert "300 held-out rows" in str(ranking)
 
 
 def test_groups_stay_together_and_out_of_the_dot(rows, fitted):

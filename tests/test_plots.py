@@ -154,6 +154,12 @@ def test_the_comparison_has_two_standard_errors_to_either_side(rows):
     assert ax.dataLim.x1 == pytest.approx(last.difference + 2 * last.std_error)
 
 
+def test_the_learning_curve_is_the_history(rows):
+    fit = ls.fit("y ~ x", rows, solver=ls.GradientDescent(learning_rate=0.5, steps=200))
+    steps, losses = fit.plot.history().lines[0].get_data()
+    assert (tuple(steps), tuple(losses)) == (fit.history.steps, fit.history.training)
+
+
 def test_names_stay_text(rows):
     name, level = r"$\frac{ in $", r"_$\oops$"
     table = {name: rows.x, "g": rows.g.replace("a", level), "y": rows.y}

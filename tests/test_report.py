@@ -107,6 +107,12 @@ def test_a_fit_without_its_rows_still_has_a_report(rows, tmp_path):
     assert f"town[T.{LEVEL}]" in page.text
 
 
+def test_an_exact_fit_has_nothing_to_check(tmp_path):
+    with pytest.warns(ls.LossmithWarning, match="residuals are all zero"):
+        ls.fit("y ~ x", {"x": [1, 2, 3, 4], "y": [3, 5, 7, 9]}).report(tmp_path / "report.html")
+    assert "no noise to check" in Page(tmp_path / "report.html").text
+
+
 def test_a_report_that_fails_leaves_the_old_one(rows, tmp_path):
     fit, path = ls.fit("cost ~ town", rows), tmp_path / "report.html"
     path.write_text("old")

@@ -103,7 +103,7 @@ def compare(
         if near := difflib.get_close_matches(name, ("families", "folds", "group", "time", "seed", "level"), 1, 0.8):
             raise unknown("option called", name, near)
     level = checked_level(level)
-    if "hypothesis" in options:
+    if options.keys() & {"hypothesis", "solver"}:
         options["seed"] = seed
     families = list(families) if isinstance(families, Iterator) else families
     rows = as_table(table, named_in(formula, options, group, time, families))

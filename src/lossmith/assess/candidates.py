@@ -23,6 +23,7 @@ from lossmith.hypotheses.learning import columns_used, learn
 from lossmith.model.inputs import source_of
 from lossmith.model.recipe import METHOD_OPTIONS, Recipe, given_name, make_recipe
 from lossmith.tables.table import Table
+from lossmith.tables.wanted import named_in
 
 # Options that say what was observed. Scores under different ones are scores of different data.
 _OF_THE_DATA = ("weights", "trials", *CENSORING)
@@ -66,11 +67,11 @@ def gather(
     _refuse_different_data(written)
     named = [name for each in written for source in _named(each, table) for name in columns_used(source, table)]
     available = tuple(name for name in table.names if name not in {*named, *reserved})
-    table, dropped = _complete(table, named, [terms_of(text, available) for each in written for text in _texts(each)])
+    table, dropped = _complete(table, named, [terms for each in written for terms in _all_terms(each, available)])
 
     notes: list[str] = []
     if automatic := entries is None:
-        reading = read_response(_spelled_out(formulas[0], available), table, options)
+        reading = read_response(_linear(formulas[0], options, available), table, options)
         entries = list(reading.families)
         notes.append(f"The response was read as {reading.words}. To try other families, name them.")
     candidates = []
@@ -104,7 +105,8 @@ class _Base:
         shared = {k: v for k, v in self.options.items() if k in family.options or not _is_parameter(k, v)}
         options = {k: _spelled_out(v, self.available) if _is_formula(v) else v for k, v in (shared | own).items()}
         options.pop("formula", None)
-        recipe, arrays = make_recipe(_spelled_out(self.formula, self.available), family, options)
+        formula = self.formula if "start" in options else _spelled_out(self.formula, self.available)
+        recipe, arrays = make_recipe(formula, family, options)
         if arrays:
             raise InputError("A candidate's own options cannot be arrays. Put the values in a column, and name it.")
         spread = _spread_option(family)
@@ -125,7 +127,7 @@ class _Base:
         return [constant, self.exactly(own | {option: f"~ {_written(terms)}"}, f"modelled {option}")]
 
     def _spread_terms(self) -> Terms:
-        terms = [term for term in terms_of(self.formula, self.available) if term]
+        terms = [term for term in terms_of(_linear(self.formula, self.options, self.available), ()) if term]
         rare = [term for term in terms if _is_rare(term, self.table)]
         if rare:
             self.notes.append(
@@ -168,7 +170,9 @@ def _detail(option: str, value: Any) -> str:
         return f"{value} link"
     if _is_formula(value):
         return f"{option} {value.strip()}"
-    return f"{option} = {value if isinstance(value, str | int | float) else type(value).__name__}"
+    if isinstance(value, Mapping):
+        return f"{option} for {' and '.join(map(str, value))}"
+    return f"{option} = {value}" if isinstance(value, str | int | float) else str(type(value).__name__)
 
 
 def _as_list(families: Any) -> list[Any]:
@@ -184,8 +188,21 @@ def _arrays_as_columns(options: Options, table: Table) -> tuple[Options, Table]:
     return options | {name: given_name(name) for name in arrays}, table.with_columns(added)
 
 
-def _texts(options: Options) -> list[str]:
-    return [options["formula"], *(v for k, v in options.items() if _is_formula(v) and k not in ("formula", "name"))]
+def _all_terms(options: Options, available: tuple[str, ...]) -> list[Terms]:
+    others = (value for name, value in options.items() if _is_formula(value) and name not in ("formula", "name"))
+    return [terms_of(text, available) for text in (_linear(options["formula"], options, available), *others)]
+
+
+def _linear(formula: str, options: Options, available: tuple[str, ...]) -> str:
+    """The formula with no `.` in it or, for a curve, the sum of the curve's columns."""
+    if "start" not in options:
+        return _spelled_out(formula, available)
+    columns = [name for name in named_in(formula).names if name in available and name not in options["start"]]
+    return f"{_response(formula)} ~ {_written(((), *((Source(name, True),) for name in columns)))}"
+
+
+def _response(formula: str) -> str:
+    return " + ".join(map(_quoted, responses_of(formula)))
 
 
 def _named(options: Options, table: Table) -> list[Source]:
@@ -211,7 +228,7 @@ def _complete(table: Table, named: list[str], formulas: list[Terms]) -> tuple[Ta
 
 
 def _refuse_different_data(written: list[Options]) -> None:
-    responses = dict.fromkeys(" + ".join(_quoted(s) for s in responses_of(each["formula"])) for each in written)
+    responses = dict.fromkeys(_response(each["formula"]) for each in written)
     if len(responses) > 1:
         raise InputError(
             f"The formulas have different responses ({listed(responses)}), whose likelihoods are in different units "
@@ -244,7 +261,7 @@ def _spelled_out(formula: str, available: tuple[str, ...]) -> str:
     """The formula with its `.` written as columns, so that it means the same whatever is added to the table."""
     if terms_of(formula, ()) == terms_of(formula, (given_name("any column"),)):
         return formula
-    left = "" if formula.lstrip().startswith("~") else " + ".join(map(_quoted, responses_of(formula)))
+    left = "" if formula.lstrip().startswith("~") else _response(formula)
     return f"{left} ~ {_written(terms_of(formula, available))}".lstrip()
 
 

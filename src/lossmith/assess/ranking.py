@@ -38,9 +38,10 @@ class Standing:
         return sum(len(predictors.names(k)) for k in predictors.spans)
 
     @property
-    def complexity(self) -> tuple[int, int]:
-        """Networks and trees have no coefficients to count, so the parameters that they learn count too."""
-        return self.coefficients, len(self.model.likelihood.free) + (self.candidate.spread == "modelled")
+    def complexity(self) -> tuple[int, int, int]:
+        """Coefficients; then parameters, for hypotheses that have no coefficients; then links that are unusual."""
+        parameters = len(self.model.likelihood.free) + (self.candidate.spread == "modelled")
+        return self.coefficients, parameters, len(self.model.recipe.links)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +72,8 @@ def rank(trials: list[Trial], plan: Plan) -> Ranking:
     order = np.argsort(means, kind="stable")
     if not np.isfinite(means[order[0]]):
         raise InputError(
-            "Each candidate rules out some held-out row, or fits its training rows exactly, so they cannot be ranked. "
-            "Use fewer terms, or families and links that allow every value of the response."
+            "Each candidate rules out some held-out row, so they cannot be ranked. "
+            "Use families and links that allow every value of the response."
         )
     units = None if plan.shared_out else np.unique(plan.units[rows], return_inverse=True)[1]
     standings = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -90,8 +91,9 @@ def _content(model: Model, training: Forecast | None, held_out: Forecast | None,
         and _picture(losses.comparison, outcome.ranking, size=losses.comparison_size(outcome.ranking)),
         "history": _picture(losses.history, model) if model.recipe.methods.keys() & {"solver", "hypothesis"} else None,
         "rows": None,
+        "is_exact": model.log_likelihood == math.inf,
     }
-    if not scored:
+    if not scored or content["is_exact"]:
         return content
     kind, whole = list(scored.items())[-1]
     checked = whole.at_most(PLOTTED_ROWS)

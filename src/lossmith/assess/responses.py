@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.errors import LossmithError
+from lossmith.errors import InputError, LossmithError
 from lossmith.families.modifiers import CENSORING
 from lossmith.hypotheses.features import Factor
 from lossmith.hypotheses.formula import responses_of
@@ -60,6 +60,8 @@ def read_response(formula: str, table: Table, options: Mapping[str, Any]) -> Rea
             return _yes_or_no(options)
         return Reading("classes", ("categorical", "ordinal") if ordered else ("categorical",))
     y = learn_scalar(sources[0], table).values(table)
+    if y.min() == y.max() and not any(option in options for option in ("offset", *CENSORING)):
+        raise InputError(f"The response {sources[0].text!r} is {y[0]:g} in every row, so it has no noise to describe.")
     if np.isin(y, (0, 1)).all() and not any(option in options for option in ("offset", *CENSORING)):
         return _yes_or_no(options)
     if _are_counts(y, formula, table, options):
@@ -80,6 +82,9 @@ def _yes_or_no(options: Mapping[str, Any]) -> Reading:
 def _measured(y: Array) -> Reading:
     if y.min() < 0:
         return Reading("real numbers", _REAL)
+    if y.max() == 1:
+        words = "amounts, since beta allows no share of exactly 1 (for successes, give their count and the trials)"
+        return Reading(words, _POSITIVE if y.min() > 0 else _EXACT_ZEROS)
     if y.min() == 0:
         if y.max() < 1:
             return Reading("shares with exact zeros", ("hurdle_beta", *_EXACT_ZEROS))

@@ -136,6 +136,8 @@ def cross_validate(candidates: tuple[Candidate, ...], table: Table, plan: Plan, 
 
 
 def _score(trial: Trial, model: Model, test: Table, checked: Array, level: float) -> None:
+    if model.log_likelihood == math.inf:
+        raise InputError("The formula fits the rows exactly, which leaves no noise to describe. Use fewer terms.")
     losses, masses, known = np.full(test.rows, np.nan), np.full(test.rows, np.nan), np.ones(test.rows, dtype=bool)
     predicted: Forecast | None
     try:

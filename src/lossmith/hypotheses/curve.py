@@ -92,11 +92,12 @@ class Curve(Encoder):
         return [name for name, slope in zip(self.parameters, self._slopes, strict=True) if slope is graph.ZERO]
 
     @cached_property
-    def has_corners(self) -> bool:
-        """Whether the curve changes formula at a place that depends on a parameter."""
+    def at_corners(self) -> list[int]:
+        """The parameters that place a change of formula, such as the break between two lines."""
         value, _, parameters = self._graph
         is_test = (n for n in graph.in_order([value]) if n.op in ("<", "<=") or getattr(n.label, "name", "") == "abs")
-        return not set(parameters).isdisjoint(graph.in_order(is_test))
+        tested = set(graph.in_order(is_test))
+        return [j for j, parameter in enumerate(parameters) if parameter in tested]
 
     def linear_among(self, candidates: Sequence[int]) -> list[int]:
         """Those of the parameters, taken in turn, in all of which together the curve is linear."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,12 +24,15 @@ from lossmith.model.constants import stand_in
 from lossmith.model.curve_starts import CurveSquares, linear_parameters
 from lossmith.model.fitted import Model, Uncertainty
 from lossmith.model.objective import LikelihoodObjective
-from lossmith.model.optimise import optimise
+from lossmith.model.optimise import optimise, optimise_within, with_curvature
 from lossmith.model.problem import Batch, Problem
 from lossmith.model.setup import Setup, set_up
 from lossmith.model.starts import start_values
 from lossmith.solvers.curvature import Curvature
+from lossmith.solvers.newton import rounding
 from lossmith.solvers.objective import Solution, Stop
+
+_NUDGE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +155,7 @@ def _by_least_squares(setup: CurveSetup, squares: CurveSquares) -> Model:
     hessian = hessian.copy()
     hessian[-1, :-1] = hessian[:-1, -1] = 0  # it is at a minimum, but for rounding and corners
     solution = Solution(point, history[-1], stop, history, 0 * point, Curvature(hessian[np.ix_(free, free)]))
-    return _model(setup, point, solution)
+    return _model(setup, point, _past_corners(setup, solution))
 
 
 def _feasible_starts(setup: CurveSetup, candidates: list[Array]) -> list[Array]:
@@ -184,7 +188,7 @@ def _best(setup: CurveSetup, starts: list[Array]) -> Solution:
     """A small table is fitted from every start, and a large one from each until one succeeds."""
     solutions = []
     for start in starts:
-        solutions.append(optimise(setup.objective, start, setup.pilot))
+        solutions.append(_past_corners(setup, optimise(setup.objective, start, setup.pilot)))
         if solutions[-1].succeeded and setup.pilot is not setup.objective:
             break
     best = solutions[0]
@@ -192,6 +196,21 @@ def _best(setup: CurveSetup, starts: list[Array]) -> Solution:
         if other.succeeded and (not best.succeeded or other.value < best.value - 1e-6):
             best = other
     return best
+
+
+def _past_corners(setup: CurveSetup, solution: Solution) -> Solution:
+    """Newton stalls where the best place for a corner is on a row. The rest is then fitted with it held there."""
+    corners, objective = setup.curved.curve.at_corners, setup.objective
+    if solution.stop not in (Stop.NO_DESCENT, Stop.STEP_LIMIT) or not corners:
+        return solution
+    axes = np.eye(objective.size)
+    found = optimise_within(objective, solution.point, np.delete(axes, corners, axis=1))
+    for j, side in itertools.product(corners, (-1, 1)):
+        nudged = found.point + axes[j] * side * _NUDGE * (abs(found.point[j]) or 1)
+        lower = found.value - 100 * rounding(objective, found.value)
+        if optimise_within(objective, nudged, np.delete(axes, corners, axis=1)).value < lower:
+            return solution
+    return with_curvature(objective, dataclasses.replace(found, history=solution.history + found.history), setup.pilot)
 
 
 def _model(setup: CurveSetup, start: Array, solution: Solution) -> Model:

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -29,22 +29,11 @@ _TILDE = re.compile(r"""(?:`[^`]*`|'[^']*'|"[^"]*"|[^~])*""")
 
 def prepare_curve(recipe: Recipe, table: Table) -> Problem:
     """The problem whose last encoder is the curve. That gives the first parameter itself, unless a link is named."""
-    responses = responses_of(recipe.formula)
-    left = cast(re.Match[str], _TILDE.match(recipe.formula))[0]
-    tree = syntax_tree(recipe.formula[len(left) + 1 :].strip())
+    tree = _sides(recipe.formula)[1]
     recipe = _checked(recipe, names_in(tree))
     start = recipe.methods["start"]
-    columns = [name for name in names_in(tree) if name not in start and (name in table or not is_constant_name(name))]
-    if strange := [name for name in columns if name not in table]:
-        hint = str(unknown("column", strange[0], table.names)).partition(". ")[2]
-        raise InputError(f"{listed(strange)} in the curve is neither a column nor a parameter in start. {hint}")
-    if not columns:
-        raise InputError("The curve uses no column. For a constant, write fit('y ~ 1', table).")
-    if repeated := {source.text for source in responses}.intersection(columns):
-        raise InputError(f"The response {listed(repeated)} is also in the curve. Remove it from the right of the ~.")
-
     # As terms of a plain formula, the curve's columns get the usual checks and rows with gaps are dropped.
-    plain = prepare(dataclasses.replace(recipe, formula=f"{left}~ " + " + ".join(f"`{c}`" for c in columns)), table)
+    plain = prepare(dataclasses.replace(recipe, formula=plain_formula(recipe.formula, start, table)), table)
     if sum(p.option == plain.family.options[0] for p in plain.family.parameters) > 1:
         raise InputError(f"The {plain.family.name} family needs several predictors, and a curve is one.")
     curve = _learn_curve(tree, tuple(start), plain.table)
@@ -58,6 +47,25 @@ def prepare_curve(recipe: Recipe, table: Table) -> Problem:
     return dataclasses.replace(
         plain, recipe=recipe, slots=slots, encoders=encoders, batches=plain.batches.map(with_curve)
     )
+
+
+def plain_formula(formula: str, parameters: Container[str], table: Table) -> str:
+    """The formula that has the same response as a curve, and its columns for terms."""
+    left, tree = _sides(formula)
+    names = (name for name in names_in(tree) if name not in parameters)
+    columns = [name for name in names if name in table or not is_constant_name(name)]
+    if strange := [name for name in columns if name not in table]:
+        hint = str(unknown("column", strange[0], table.names)).partition(". ")[2]
+        raise InputError(f"{listed(strange)} in the curve is neither a column nor a parameter in start. {hint}")
+    if not columns:
+        raise InputError("The curve uses no column. For a constant, write fit('y ~ 1', table).")
+    return f"{left}~ " + " + ".join(f"`{name}`" for name in columns)
+
+
+def _sides(formula: str) -> tuple[str, ast.expr]:
+    responses_of(formula)  # refuses a formula that has none
+    left = cast(re.Match[str], _TILDE.match(formula))[0]
+    return left, syntax_tree(formula[len(left) + 1 :].strip())
 
 
 def _learn_curve(tree: ast.expr, parameters: tuple[str, ...], table: Table) -> Curve:

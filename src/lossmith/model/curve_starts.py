@@ -53,9 +53,8 @@ class CurveSquares:
         return _EPS**2 * float(sizes @ sizes)
 
     def has_converged(self, found: Squares) -> bool:
-        """Within 1e-4 of a standard error. At a corner the slopes on one side always promise a little more."""
-        allowed = 1 if self.curve.has_corners else 1e-8
-        return found.shortfall <= allowed * found.squares / len(self.target) + self.blur(found.point)
+        """Within 1e-4 of a standard error, or of rounding."""
+        return found.shortfall <= 1e-8 * found.squares / len(self.target) + self.blur(found.point)
 
     @np.errstate(all="ignore")
     def solve(self) -> Squares | None:

@@ -150,14 +150,16 @@ class _Sided:
     def smooth_part(self, signs: Array | None) -> tuple[Array, Array]:
         """The gradient and Hessian without the absolute values. `signs` is NaN but for terms that are at zero."""
         found = self.sided.derivatives(2)
-        gradient, hessian, weights = dict(found.gradient), dict(found.hessian), self.probe.weights
+        smooth, whole, hessian = dict(found.gradient), dict(found.gradient), dict(found.hessian)
         for number, kink in enumerate(self.typical):
+            steep, sides = self.steepness[kink] / self.probe.weights, self.sides[kink]
+            held = np.full(len(sides), np.nan) if signs is None else signs.reshape(len(self.typical), -1)[number]
             for k, slope in self.slopes[kink].items():
-                steep = self.steepness[kink]
-                gradient[k] = gradient[k] - np.where(steep > 0, steep / weights * self.sides[kink] * slope, 0)
-            if signs is not None:
-                self._mix_sides(kink, signs.reshape(len(self.typical), -1)[number], hessian)
-        return self.probe.pulled_back(gradient, hessian)
+                pull = np.where(steep > 0, steep * slope, 0)
+                smooth[k], whole[k] = smooth[k] - pull * sides, whole[k] + pull * np.nan_to_num(held - sides)
+            self._mix_sides(kink, held, hessian)
+        # A curve's own second derivatives count in proportion to the whole gradient, kinks and all.
+        return self.probe.pulled_back(smooth, {})[0], self.probe.pulled_back(whole, hessian)[1]
 
     def _mix_sides(self, kink: Switch, signs: Array, hessian: dict[Pair, Array]) -> None:
         """A row that is held at a kink curves like a mixture of the two sides, in the shares of its sign."""

@@ -37,7 +37,7 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
     pilot = objective if pilot is None else pilot
     tolerance = _tolerance(objective)
     if _is_bounded(objective):
-        return _within_bounds(objective, start, pilot)
+        return with_curvature(objective, optimise_within(objective, start, np.eye(len(start))), pilot)
     if (corners := find_corners(pilot, start)).switches:
         solution = kink_fitting.minimise(objective, corners, View(), start, tolerance, pilot)
         return kink_fitting.with_information(objective, corners, solution, pilot)
@@ -81,12 +81,11 @@ def _is_bounded(objective: LikelihoodObjective) -> bool:
     return isinstance(hypothesis, Curved) and bool(np.isfinite([hypothesis.lower, hypothesis.upper]).any())
 
 
-def _within_bounds(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObjective) -> Solution:
-    """The curvature is in the coefficients that are not at a bound."""
-    found = optimise_within(objective, start, np.eye(len(start)))
+def with_curvature(objective: LikelihoodObjective, found: Solution, pilot: LikelihoodObjective) -> Solution:
+    """The solution for a curve, with its curvature in the coefficients that are not at a bound."""
     if not found.succeeded:
         return found
-    hypothesis, corners = cast(Curved, objective.loss.hypothesis), find_corners(pilot, start)
+    hypothesis, corners = cast(Curved, objective.loss.hypothesis), find_corners(pilot, found.point)
     free = np.ix_(*[(hypothesis.lower < found.point) & (found.point < hypothesis.upper)] * 2)
     if corners.switches:
         parts = sandwich_parts(objective, found.point, pilot, corners.switches)

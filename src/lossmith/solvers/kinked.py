@@ -21,6 +21,8 @@ from lossmith.solvers.objective import Objective, Solution, Stop
 
 # Damping is a share of the curvature that the kinks amount to when seen from afar.
 _LEAST_DAMPING, _WARY_DAMPING, _MOST_DAMPING = 1e-10, 1e-2, 1e8
+# The share of the promised gain that a step must deliver for the model to be trusted.
+_TRUSTED = 0.3
 _EPS = float(np.finfo(float).eps)
 
 
@@ -47,8 +49,10 @@ class _Proposal:
     gain: float
     blur: Array
     typical: float
+    metric: Array
 
 
+@np.errstate(all="ignore")  # a run to infinity ends in a status, not in warnings
 def minimise(
     objective: Objective, kinks: Kinks, start: Array, *, tolerance: float = 1e-12, steps: int = 300, rough: bool = False
 ) -> Solution:
@@ -85,17 +89,22 @@ def minimise(
                 history.append(value)
             break
         longest = min(1, radius / reach) if (reach := objective.reach(step)) else 1
-        length, value = _search(objective, point, history[-1] + noise, longest * step, longest * gain)
-        trusted = length == 1 and history[-1] - value >= 0.3 * longest * gain - noise
+        step, gain, bend = longest * step, longest * gain, np.zeros_like(step)
+        length, value = 1.0, objective.evaluate(point + step, 0).value
+        if not value <= history[-1] - _TRUSTED * gain + noise:
+            bend = _back_onto_kinks(near, point + step, proposal) if longest == 1 and np.isfinite(value) else bend
+            length, value = _search(objective, point, history[-1] + noise, step, bend, gain)
+        trusted = length == 1 and value <= history[-1] - _TRUSTED * gain + noise
         if length:
-            point = point + length * longest * step
+            point = point + length * step + length**2 * bend
             history.append(value)
+        last = proposal.minimum if longest == 1 and (trusted or near.metric is None) else None
         if trusted:
-            damping, radius = max(damping / 100, _LEAST_DAMPING), radius * (2 if longest < 1 else 1)
-            last = proposal.minimum if longest == 1 else None
+            damping, radius = max(damping / 10, _LEAST_DAMPING), radius * (2 if longest < 1 else 1)
         else:
-            damping, widening = max(damping * (10 if length else 1000), _WARY_DAMPING), 2 * widening
-            near, last = kinks(point, widening), None
+            damping, widening = max(damping * (10 if length else 1000), _WARY_DAMPING / 100), 2 * widening
+            near = kinks(point, widening)
+            last = last if near.metric is None else None
     return Solution(point, history[-1], stop, tuple(history), step)
 
 
@@ -108,15 +117,16 @@ def _propose(near: Neighbourhood, point: Array, last: Minimum | None, damping: f
         metric = absolute.gram(pieces.slopes, np.full(len(pieces.offsets), 1 / pieces.typical))
     metric = metric + np.diag(np.abs(pieces.hessian.diagonal()))
     metric = metric + np.diag(np.where(metric.diagonal() > 0, 0, 1))
+    if not np.isfinite(metric).all():
+        return None
     bowl = dataclasses.replace(pieces, hessian=convex(pieces.hessian, metric) + damping * metric)
-    with np.errstate(all="ignore"):
-        minimum = absolute.minimise(bowl, last)
-        gain = bowl.gain(minimum.step)
-        # Along the face that was found the Hessian itself will often do, and then convergence is quadratic.
-        true = dataclasses.replace(pieces, hessian=pieces.hessian + damping * metric)
-        if (better := absolute.on_face(true, minimum)) is not None and true.gain(better.step) >= gain:
-            minimum, gain = better, true.gain(better.step)
-    return _Proposal(minimum, max(gain, 0), _EPS * (abs(pieces.slopes) @ np.abs(point)), pieces.typical)
+    minimum = absolute.minimise(bowl, last)
+    gain = bowl.gain(minimum.step)
+    # Along the face that was found the Hessian itself will often do, and then convergence is quadratic.
+    true = dataclasses.replace(pieces, hessian=pieces.hessian + damping * metric)
+    if (better := absolute.on_face(true, minimum)) is not None and true.gain(better.step) >= gain:
+        minimum, gain = better, true.gain(better.step)
+    return _Proposal(minimum, max(gain, 0), _EPS * (abs(pieces.slopes) @ np.abs(point)), pieces.typical, metric)
 
 
 def convex(hessian: Array, metric: Array) -> Array:
@@ -130,9 +140,23 @@ def convex(hessian: Array, metric: Array) -> Array:
     return (vectors * np.abs(values)) @ vectors.T
 
 
-def _search(objective: Objective, point: Array, ceiling: float, step: Array, gain: float) -> tuple[float, float]:
-    """The share of `step` that lowers the objective enough, or 0, and the value there."""
+def _back_onto_kinks(near: Neighbourhood, point: Array, proposal: _Proposal) -> Array:
+    """A straight step leaves a curved kink, at a cost that can outweigh its gain. This is the shortest way back."""
+    pieces, rows = near.pieces(point, None), np.flatnonzero(proposal.minimum.at_zero)
+    if not pieces.is_finite:
+        return np.zeros_like(point)
+    slopes, stiffness = pieces.slopes[rows], np.full(len(rows), 1e6 * len(pieces.offsets) / pieces.typical)
+    return -Curvature(proposal.metric + absolute.gram(slopes, stiffness)).solve(
+        (stiffness * pieces.offsets[rows]) @ slopes
+    )
+
+
+def _search(
+    objective: Objective, point: Array, ceiling: float, step: Array, bend: Array, gain: float
+) -> tuple[float, float]:
+    """How far along the arc the objective is low enough, or 0, and the value there."""
     for length in 0.3 ** np.arange(12):
-        if (value := objective.evaluate(point + length * step, 0).value) <= ceiling - 1e-4 * length * gain:
+        value = objective.evaluate(point + length * step + length**2 * bend, 0).value
+        if value <= ceiling - 1e-4 * length * gain:
             return float(length), value
     return 0.0, ceiling

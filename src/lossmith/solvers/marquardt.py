@@ -128,7 +128,9 @@ def minimise_separable(
         point, span = solved(others)
         left_over, slopes = residuals(point)
         slopes = slopes[:, ~is_linear]
-        return left_over, slopes - span @ (span.T @ slopes)
+        apart = slopes - span @ (span.T @ slopes)
+        # What is left of a coefficient that the linear ones can stand in for is rounding, and no way to go.
+        return left_over, apart * (np.linalg.norm(apart, axis=0) > 100 * _RESOLVED * np.linalg.norm(slopes, axis=0))
 
     found = minimise(projected, start[~is_linear], lower[~is_linear], upper[~is_linear], steps=steps)
     whole = None if found is None else minimise(residuals, solved(found.point)[0], lower, upper, steps=min(steps, 20))

@@ -239,10 +239,8 @@ def _with_starts(family: Declared) -> Declared:
     with np.errstate(all="ignore"):
         centre, spread = float(laws.mean(members)[0]), float(np.sqrt(laws.variance(members)[0]))
     on_line, has_moments = family.support == "real", np.isfinite([centre, spread]).all()
-    if on_line:
-        scale = f"sd/{spread!r}" if has_moments else "mad"
-    else:
-        scale = f"mean/{centre!r}" if has_moments else "median"
+    by_moments, robust = (f"sd/{spread!r}", "iqr/2") if on_line else (f"mean/{centre!r}", "median")
+    scale = by_moments if has_moments else robust
     if symmetry.location is not None:
         shift = centre / spread if has_moments and abs(centre) > 1e-9 * spread else 0
         starts[symmetry.location] = f"mean - {shift!r}*sd" if shift else "mean" if has_moments else "median"

@@ -211,7 +211,7 @@ def mixture_in(family: Family) -> Mixture:
 
 
 def component_likelihood(whole: Likelihood, truncated: bool) -> Likelihood:
-    """One component, censored as the mixture is. Truncating each is near to truncating the mixture, but not the same."""
+    """One component, censored as the mixture is. Truncating each is only near to truncating the mixture."""
 
     def inner(family: Family) -> Family:
         if isinstance(family, Truncated) and not truncated:

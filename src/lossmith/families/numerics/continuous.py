@@ -123,43 +123,58 @@ class Densities:
         unit = np.minimum(self.width, 1) if self.axis.ends else self.width
         return np.minimum((1 + distance / unit[owner, None]) ** order, 1e300)
 
-    def _reach(self, point: Array) -> tuple[Array, Array]:
-        """The first and last t that panels may cover."""
-        far = np.full(self.members.rows, _FAR)
-        last = far
-        if self.axis.ends == 1:
-            last = np.arcsinh(np.minimum(np.maximum(_FAR, 40 * self.width), 700 - self.peak) / self.width)
-        first = -np.arcsinh(1e4 * np.maximum(1, 1 / self.width)) if self.axis.ends else -far
-        last = -first if self.axis.ends == 2 else last
-        point = np.where(np.isfinite(point), point, 0)
-        return np.minimum(first, point), np.maximum(last, point)
+    def _weight(self, owner: Array, t: Array, order: float) -> Array:
+        """How much each line of t counts towards a moment of this order."""
+        u, slope, heights = self._at(owner, t)
+        return np.exp(heights) * slope * self._emphasis(owner, u, order)
+
+    def _extent(self, side: int, marks: Array, order: float, floor: Array) -> tuple[Array, Array]:
+        """How far panels must go on one side, and whether something is left even there.
+
+        The walk outwards stops where nothing is left, since a series in a density can be costly far beyond.
+        """
+        limit = np.full(len(floor), _FAR)
+        if self.axis.ends == 1 and side > 0 and order:  # here the response itself must not overflow
+            limit = np.arcsinh(np.minimum(np.maximum(_FAR, 40 * self.width), 700 - self.peak) / self.width)
+        furthest = np.maximum((side * marks).max(axis=1), 0)
+        limit, end = np.maximum(limit, furthest), np.zeros(len(floor))
+        active, is_left = np.arange(len(floor)), np.ones(len(floor), dtype=bool)
+        for edge in (*_EDGES, np.inf):
+            end[active] = np.minimum(edge, limit[active])
+            is_left[active] = self._weight(active, side * end[active, None], order)[:, 0] > NEGLIGIBLE * floor[active]
+            goes_on = is_left[active] | (end[active] <= furthest[active]) | (self.thorough and edge < 8)
+            if not len(active := active[goes_on & (end[active] < limit[active])]):
+                break
+        return side * end, is_left
 
     def _tail(self, end: Array, needed: Array) -> Tail:
-        everyone = np.arange(self.members.rows)
+        tail, rows = Tail.none(len(end)), np.flatnonzero(needed)
+        if not len(rows):
+            return tail
+        end, peak = end[rows, None], self.peak[rows, None]
         if self.axis.ends:
-            distance = self.width * np.sinh(end)
-            inner, outer = self._log_density(everyone, (self.peak + distance)[:, None] - [_GAP, 0]).T
-            distance = self.axis.to_y(self.peak + distance)
+            u = peak + self.width[rows, None] * np.sinh(end) - [_GAP, 0]
+            heights, distance = self._log_density(rows, u), self.axis.to_y(u)
         else:
-            u, slope, heights = self._at(everyone, end[:, None] - np.sign(end)[:, None] * [_GAP, 0])
-            (inner, outer), distance = (heights + np.log(slope)).T, np.abs(u[:, 1] - self.peak)
-        return Tail.through(distance, inner, np.where(needed, outer, -np.inf), _GAP, 1e-11)
+            u, slope, heights = self._at(rows, end - np.sign(end) * [_GAP, 0])
+            heights, distance = heights + np.log(slope), np.abs(u - peak)
+        found = Tail.through(distance[:, 1], heights[:, 0], heights[:, 1], _GAP, 1e-11)
+        tail.distance[rows], tail.height[rows], tail.rate[rows] = found.distance, found.height, found.rate
+        return tail
 
     def _first_panels(self, point: Array, order: float, floor: Array) -> tuple[Array, Array, Array, tuple[Tail, Tail]]:
         rows, grid = np.arange(self.members.rows), _FINE_EDGES if self.thorough else _EDGES
-        first, last = self._reach(point)
-        fixed = np.broadcast_to(np.concatenate([-grid, [0], grid]), (len(rows), 2 * len(grid) + 1))
         marks = np.nan_to_num(np.column_stack([self._to_t(self.landmarks), point]), posinf=0, neginf=0)
+        # A landmark counts if there is something on either side of it.
+        beside = self._weight(rows, np.hstack([marks - 1e-9, marks + 1e-9]), order) > NEGLIGIBLE * floor[:, None]
+        live = np.where(beside, np.tile(marks, 2), 0)
+        (first, has_left), (last, has_right) = (self._extent(side, live, order, floor) for side in (-1, 1))
+        fixed = np.broadcast_to(np.concatenate([-grid, [0], grid]), (len(rows), 2 * len(grid) + 1))
         edges = np.sort(np.column_stack([first, last, fixed, marks]).clip(first[:, None], last[:, None]), axis=1)
-        u, slope, heights = self._at(rows, edges)
-        matters = np.exp(heights) * slope * self._emphasis(rows, u, order) > NEGLIGIBLE * floor[:, None]
-        matters |= edges == 0
-        # One more panel on each side, where the density falls to nothing.
-        since, until = matters.cumsum(axis=1) > 0, matters[:, ::-1].cumsum(axis=1)[:, ::-1] > 0
-        used = (since[:, 1:] & until[:, :-1] | self.thorough) & (edges[:, 1:] > edges[:, :-1])
+        used = edges[:, 1:] > edges[:, :-1]
         used[~used.any(axis=1), 0] = True
-        left = Tail.none(len(rows)) if self.axis.ends else self._tail(first, matters[:, 0])
-        right = Tail.none(len(rows)) if self.axis.ends == 2 else self._tail(last, matters[:, -1])
+        left = self._tail(first, has_left & (not self.axis.ends))
+        right = self._tail(last, has_right & (not self.axis.ends or (self.axis.ends == 1 and order > 0)))
         return np.nonzero(used)[0], edges[:, :-1][used], edges[:, 1:][used], (left, right)
 
     def panels(self, order: float = 0, y: Array | None = None, floor: Array | None = None) -> Panels:

@@ -22,6 +22,8 @@ def form_errors(members: Members) -> dict[str, float]:
     family = members.family
     bare = dataclasses.replace(members, likelihood=dataclasses.replace(members.likelihood, family=_Bare(family)))
     errors = dict.fromkeys((name for name in FORMS if family.form(name) is not None), 0.0)
+    if family.domain.periodic:  # the moments of an angle are not integrals along a line
+        errors = {name: 0.0 for name in errors if name not in ("mean", "variance")}
     with np.errstate(all="ignore"):
         spread = quantile(bare, np.asarray(0.9)) - quantile(bare, np.asarray(0.1))
         for level in map(np.asarray, (1e-6, 0.123, 0.6, 1 - 1e-6)):

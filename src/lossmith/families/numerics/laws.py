@@ -74,7 +74,7 @@ def probability(members: Members, y: Array, above: bool = False) -> Array:
     if family.support == "classes":
         shares, reached = _classes_up_to(members, y)
         return (shares * (reached != above)).sum(axis=1).clip(0, 1)
-    y = np.floor(y) if family.domain.discrete else y
+    y = np.floor(y) if family.domain.discrete else _wrapped(members, y)
     under = (y < lowest) | ((y == lowest) & (not family.domain.discrete) & ((y != 0) | (not has_atom(family))))
     over = y >= highest
     if (form := family.form("cdf")) is None:
@@ -86,6 +86,13 @@ def probability(members: Members, y: Array, above: bool = False) -> Array:
             inside[thin] = np.where(np.isnan(exact), inside[thin], exact)
     inside = inside.clip(0, 1)
     return np.where(under, float(above), np.where(over, float(not above), inside)) if (under | over).any() else inside
+
+
+def _wrapped(members: Members, y: Array) -> Array:
+    """An angle in any turn as one from -pi to pi."""
+    if not members.family.domain.periodic:
+        return y
+    return np.where(np.isfinite(y) & (np.abs(y) > np.pi + 1e-9), (y + np.pi) % (2 * np.pi) - np.pi, y)
 
 
 def _tail_probability(members: Members, y: Array, above: bool) -> Array:
@@ -137,6 +144,9 @@ def mean(members: Members) -> Array:
 def variance(members: Members) -> Array:
     if (form := members.family.form("variance")) is not None:
         return members.evaluate(form)
+    if members.family.domain.periodic and members.family.form("mean") is not None:
+        # Around the mean direction, so that it does not depend on where the circle is cut.
+        members = dataclasses.replace(members, values=(members.values[0] - mean(members), *members.values[1:]))
     spread, zero = _numerical_moment(members, 2), atom(members)
     if not has_atom(members.family):
         return spread
@@ -162,7 +172,7 @@ def crps(members: Members, y: Array) -> Array:
     def without_atom(at: Array) -> Array:
         return scale * _numerical(standard, lambda rows, z: rows.crps(z), (at - shift) / scale)
 
-    score = without_atom(np.where(np.isinf(y), 0, y))
+    score = without_atom(np.where(np.isinf(y), 0, _wrapped(members, y)))
     if has_atom(family):
         score = zero * np.abs(y) + np.where(zero == 1, 0, (1 - zero) * (score - zero * without_atom(np.zeros(()))))
     return np.where(np.isinf(y), np.inf, score)
@@ -177,7 +187,7 @@ def _numerical(members: Members, question: Question, argument: Array, signed: bo
         *values, at = (points[varying.index(k)] if k in varying else column for k, column in enumerate(columns))
         some = dataclasses.replace(members, values=tuple(values), rows=points.shape[1])
         answers, total = _asked(some, question, np.broadcast_to(at, some.rows))
-        return np.where(np.abs(total - 1) <= _MASS_TOLERANCE, answers, np.nan)
+        return np.where((np.abs(total - 1) <= _MASS_TOLERANCE) | (np.isinf(answers) & (total > 0)), answers, np.nan)
 
     if not varying:
         return np.repeat(direct(np.zeros((0, 1))), members.rows)

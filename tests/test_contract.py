@@ -40,7 +40,12 @@ def restated(name, **forms):
         (restated("logistic", quantile="mu + 2*sigma*logit(probability)"), testing.check_sampler, "of the draws"),
         (restated("logistic", quantile="mu + 2*sigma*logit(probability)"), testing.check_recovery, "rejects"),
         (
-            declare("b", "log(where(y == 1, exp(mu), 1)/sqrt(1 + exp(2*mu) + 2*exp(mu)) + 1 - cos(mu)**2 - sin(mu)**2)", "binary", parameter("mu", "real")),
+            declare(
+                "b",
+                "log(where(y == 1, exp(mu), 1)/sqrt(1 + exp(2*mu) + 2*exp(mu)) + 1 - cos(mu)**2 - sin(mu)**2)",
+                "binary",
+                parameter("mu", "real"),
+            ),
             testing.check_derivatives,
             "under the links",
         ),

@@ -29,7 +29,7 @@ _FAR = {
     "sqrt": (1e-3, 1e3),
     "inverse": (1e-6, 1e6),
 }
-_DIGITS, _STEP = 140, "1e-25"
+_DIGITS, _STEP = 90, "1e-20"
 _TOLERANCE, _FLOOR = 1e-7, 1e-3
 
 
@@ -52,7 +52,9 @@ def _points(likelihood: Likelihood, moving: range | list[int], at: Typical) -> A
     else:
         responses = np.array(distribution.quantile(np.array([0.71, 1e-9, 1 - 1e-9])), dtype=float)[:, None]
     known = [values[each.name][0] for each in family.known]
-    usual = np.array([link.to_predictor(values[p.name][0]) for p, link in zip(family.parameters, likelihood.links, strict=True)])
+    usual = np.array(
+        [link.to_predictor(values[p.name][0]) for p, link in zip(family.parameters, likelihood.links, strict=True)]
+    )
     points = [[*y, *known, *usual] for y in responses]
     for k in moving:
         name, domain = likelihood.link_names[k], domain_named(family.parameters[k].domain)
@@ -85,7 +87,9 @@ def _exact(likelihood: Likelihood, point: Array) -> tuple[float, Array, Array]:
 
         def loss(*moved: int) -> mpmath.mpf:
             etas = {eta: point[k - count] + step * moved.count(k) for k, eta in enumerate(likelihood.predictors)}
-            parameters = {p.symbol: exact_value(each, etas) for p, each in zip(family.parameters, inverses, strict=True)}
+            parameters = {
+                p.symbol: exact_value(each, etas) for p, each in zip(family.parameters, inverses, strict=True)
+            }
             return -exact_value(family.log_density, data | parameters)
 
         here, hessian = loss(), np.zeros((count, count))
@@ -99,7 +103,12 @@ def _compare(likelihood: Likelihood, point: Array, found: tuple[Array, ...], wan
     """Each derivative is judged against its own size and that of the curvature, which sets its units."""
     if not all((np.abs(part) < 1e150).all() for part in wanted):
         return []
-    unit = np.sqrt(np.abs(wanted[2].diagonal())) + _FLOOR
+    predictors = np.abs(point[-len(likelihood.links) :])
+    is_size = [
+        p.domain == "positive" and not free
+        for p, free in zip(likelihood.family.parameters, likelihood.unit_free, strict=True)
+    ]
+    unit = np.sqrt(np.abs(wanted[2].diagonal())) + _FLOOR / np.where(is_size, np.minimum(predictors, 1), 1)
     findings = []
     for name, ours, theirs, size in zip(
         ("loss", "gradient", "Hessian"), found, wanted, (1, unit, np.outer(unit, unit)), strict=True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -32,6 +33,12 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
+@functools.lru_cache(maxsize=4_096)
+def _remembered(function: Callable[..., Any], bits: int, *arguments: Any) -> Any:
+    # Differences move one input at a time, so most special functions meet the same arguments again.
+    return function(*arguments)
+
+
 def exact_value(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Any:
     """The value at mpmath's working precision, or NaN where it is not a real number."""
     found: dict[sympy.Basic, Any] = {**values, sympy.true: True, sympy.false: False, sympy.nan: mpmath.nan}
@@ -49,7 +56,7 @@ def exact_value(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> 
         name = part.func.__name__
         function = _OPERATIONS.get(part.func) or getattr(PRIMITIVES.get(name), "exact", None) or getattr(mpmath, name)
         try:
-            result = function(*map(value, part.args))
+            result = _remembered(function, mpmath.mp.prec, *map(value, part.args))
         except (ZeroDivisionError, ValueError):
             return mpmath.nan
         return mpmath.nan if isinstance(result, mpmath.mpc) else result

@@ -101,7 +101,9 @@ def check_batches(family: str | Family, at: Typical = None) -> None:
     training = _simulation(family, at).model.require_training("This check")
     whole = training.setup.objective
     pieces = [whole.batches.first.take(rows) for rows in np.split(np.arange(whole.rows), [1, 40, 700])]
-    one, other = (each.evaluate(training.point, 2) for each in (whole, dataclasses.replace(whole, batches=Batches(pieces))))
+    one, other = (
+        each.evaluate(training.point, 2) for each in (whole, dataclasses.replace(whole, batches=Batches(pieces)))
+    )
     unit = np.sqrt(np.abs(one.hessian.diagonal())) + np.abs(one.gradient)
     for name, size in (("value", abs(one.value)), ("gradient", unit + 1), ("hessian", np.outer(unit + 1, unit + 1))):
         gap = np.abs(getattr(one, name) - getattr(other, name))

@@ -111,7 +111,9 @@ def quantile(members: Members, level: Array) -> Array:
     if (form := family.form("quantile")) is not None:
         return members.evaluate(form, {PROBABILITY: level})
     is_stated = all(family.form(name) is not None for name in ("cdf", "variance"))
-    if family.domain.discrete and is_stated and ((level > 0) & (level < 1 - 1e-9)).all():
+    # Rows that are alike ask for the CDF at the same few counts.
+    is_shared = members.rows > 64 and not any(value.ndim for value in members.values)
+    if family.domain.discrete and (is_stated or is_shared) and ((level > 0) & (level < 1 - 1e-9)).all():
         return _searched_quantile(members, np.broadcast_to(level, members.rows))
     zero, (standard, shift, scale) = atom(members), standardised(members)
     lower, upper, at_zero = level, 1 - level, np.zeros((), dtype=bool)

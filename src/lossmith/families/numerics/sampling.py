@@ -50,6 +50,7 @@ _GENERATORS: dict[str, Callable[..., Any]] = {
     "inverse_gaussian": lambda random, rows, mu, sigma: random.wald(mu, sigma**-2.0, rows),
     "negative_binomial": _negative_binomial,
     "poisson": lambda random, rows, mu: random.poisson(mu, rows),
+    "poisson_inverse_gaussian": lambda random, rows, mu, sigma: random.poisson(mu * random.wald(1, 1 / sigma, rows)),
     "student_t": lambda random, rows, mu, sigma, nu: mu + sigma * random.standard_t(np.minimum(nu, 1e300), rows),
     "tweedie": _tweedie,
 }

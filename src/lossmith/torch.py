@@ -19,7 +19,7 @@ from lossmith.algebra.backends import in_torch
 from lossmith.errors import InputError, unknown
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.nll import named_losses, with_outcomes
+from lossmith.families.nll import classes_of, named_losses, with_outcomes
 from lossmith.families.registry import family_named
 from lossmith.model.distribution import Distribution
 from lossmith.model.recipe import make_recipe
@@ -60,7 +60,7 @@ class Loss(torch.nn.Module):
                 raise unknown(f"parameter of the {chosen.name} family called", name, chosen.options)
             if not isinstance(value, numbers.Real) and value != "free":
                 raise InputError(f"{name} is a number to hold it at, or 'free'; it is {value!r:.60}.")
-        if outcomes is None and chosen.name == "categorical" and isinstance(family, str):
+        if outcomes is None and chosen.support == "classes" and isinstance(family, str):
             raise InputError("Say how many classes there are, as in Loss('categorical', outcomes=10).")
         self.family, self.reduction = chosen if outcomes is None else with_outcomes(chosen, outcomes), reduction
         options = {name: "~ ." if value == "free" else value for name, value in held.items()}
@@ -91,7 +91,7 @@ class Loss(torch.nn.Module):
         matrix = _on_host(self._checked(outputs)).reshape(-1, self.outputs)
         classes = None
         if self.family.support == "classes":
-            classes = tuple(range(len(self.family.parameters) + 1))
+            classes = tuple(range(len(classes_of(self.family))))
             matrix = matrix[:, 1:] - matrix[:, :1] if self.outputs > len(self.names) else matrix
         free = iter(np.ascontiguousarray(matrix.T))
         predictors = tuple(next(free) if value is None else np.asarray(value) for value in self._held)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from lossmith.errors import InputError
 
 # About a second of SymPy. Steps are counted rather than seconds, so that a busy machine gives the same answer.
-MAX_STEPS = 6_000_000
+MAX_STEPS = 2_000_000
 
 
 class _Spent(BaseException):

@@ -187,6 +187,9 @@ class Notation:
         for factor in (inner for outer in sympy.Mul.make_args(e) for inner in sympy.Mul.make_args(outer)):
             if factor.is_Number and factor.is_finite:
                 number *= factor
+            elif factor.is_Add and (content := factor.primitive()[0]).is_Integer:
+                number *= content
+                factors.append(factor / content)
             else:
                 factors.append(factor)
         top, bottom = _digits(abs(number))
@@ -343,7 +346,9 @@ class MathML(Notation):
     }
 
     def word(self, text: str) -> str:
-        return self.number(text) if text.isdigit() else f"<mi>{html.escape(self.names.get(text, text))}</mi>"
+        return (
+            self.number(text) if text.isdigit() else f"<mi>{html.escape(self.names.get(text) or printable(text))}</mi>"
+        )
 
     def sign(self, name: str) -> str:
         return '<mspace width="0.17em"></mspace>' if name == "*" else f"<mo>{super().sign(name)}</mo>"

@@ -8,9 +8,11 @@ Any word may name a value (`beta`, `E`, `lambda`, `Sepal.Length`, or anything be
 from __future__ import annotations
 
 import ast
+import contextlib
 import math
 import operator
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -27,6 +29,7 @@ MAX_LENGTH = 5_000
 MAX_DEPTH = 100
 # Exact arithmetic on numbers with more bits than this would seem to hang.
 _MAX_BITS = 4_096
+_MAX_ROOT = 16
 
 _TOKEN = re.compile(
     r"""(?P<literal>'[^']*'|"[^"]*"|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"""
@@ -138,12 +141,21 @@ def parse(text: str, names: Mapping[str, sympy.Expr]) -> sympy.Expr:
 def translate(tree: ast.expr, names: Mapping[str, sympy.Expr], resolve: Resolver | None = None) -> sympy.Expr:
     """The SymPy expression for a tree. `resolve` sees each node first and may supply its meaning."""
     try:
-        with bounded():
+        with contextlib.nullcontext() if _is_plain(tree) else bounded():
             return _Translator(names, resolve).number(tree)
     except InputError:
         raise
     except (TypeError, ValueError, ArithmeticError) as error:  # SymPy met, say, a comparison with NaN
         raise InputError(f"The expression {ast.unparse(tree)!r} is not a real number: {error}.") from None
+
+
+def _is_plain(tree: ast.expr) -> bool:
+    """Whether SymPy is sure to be quick, so that counting its steps, which doubles their time, can be spared."""
+    nodes = list(ast.walk(tree))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    nested = any(isinstance(inner, ast.Call) and inner is not call for call in calls for inner in ast.walk(call))
+    branches = any(isinstance(node, ast.Compare | ast.IfExp | ast.BoolOp | ast.Mod | ast.Not) for node in nodes)
+    return len(nodes) < 200 and not nested and not branches and {*map(called_name, calls)} <= {"log", "exp", "lgamma"}
 
 
 def is_constant_name(name: str) -> bool:
@@ -156,11 +168,11 @@ class _Translator:
 
     def number(self, node: ast.expr) -> sympy.Expr:
         value = self.any(node)
-        return value if isinstance(value, sympy.Expr) else sympy.Piecewise((1, value), (0, True))
+        return _checked(value, node) if isinstance(value, sympy.Expr) else sympy.Piecewise((1, value), (0, True))
 
     def condition(self, node: ast.expr) -> Boolean:
         value = self.any(node)
-        return sympy.Ne(value, 0) if isinstance(value, sympy.Expr) else value
+        return sympy.Ne(_checked(value, node), 0) if isinstance(value, sympy.Expr) else value
 
     def any(self, node: ast.expr) -> sympy.Basic:
         if self.resolve is not None and (resolved := self.resolve(node)) is not None:
@@ -207,12 +219,41 @@ class _Translator:
         return sympy.Piecewise((self.number(then), self.condition(test)), (self.number(otherwise), True))
 
 
+def _bits(expression: sympy.Expr) -> int:
+    return max((abs(n.p).bit_length() + n.q.bit_length() for n in expression.atoms(sympy.Rational)), default=0)
+
+
+def _largest(expression: sympy.Expr) -> sympy.Expr:
+    return max([sympy.S.One, *map(abs, expression.atoms(sympy.Rational))])
+
+
+def _require_small(power: sympy.Expr, bits: int) -> None:
+    if power * bits > _MAX_BITS:
+        raise InputError("A power in the expression is too large to compute. Use a smaller exponent.")
+
+
 def _power(base: sympy.Expr, exponent: sympy.Expr) -> sympy.Expr:
+    coefficient, rest = base.as_coeff_Mul()
     if exponent.is_number and exponent.is_finite:
-        bits = max((abs(n.p).bit_length() + n.q.bit_length() for n in base.atoms(sympy.Rational)), default=2)
-        if abs(exponent.evalf()) * bits > _MAX_BITS:
-            raise InputError("A power in the expression is too large to compute. Use a smaller exponent.")
+        _require_small(abs(exponent.evalf()), _bits(base) or 2)
+        # SymPy would look for an exact root, and 12**0.123456789 has a billionth one to look for.
+        if exponent.is_Rational and exponent.q > _MAX_ROOT and coefficient.is_Rational and abs(coefficient) != 1:
+            size = sympy.Rational(repr(float(abs(coefficient)) ** float(exponent)))
+            return size * (sympy.sign(coefficient) * rest) ** exponent
+    else:
+        # The names in an exponent may cancel, or be replaced by numbers.
+        for root, inner in (factor.as_base_exp() for factor in sympy.Mul.make_args(base)):
+            _require_small(_largest(exponent) * _largest(inner) / _MAX_ROOT, _bits(root) if root.is_number else 0)
     return base**exponent
+
+
+def _checked(value: sympy.Expr, node: ast.expr) -> sympy.Expr:
+    """A part of an expression, unless it holds a number that floating point cannot."""
+    if value.has(sympy.I, sympy.zoo, sympy.AccumBounds) or (value.is_number and value.is_extended_real is False):
+        raise InputError(f"{ast.unparse(node)!r} is not a real number.")
+    if _bits(value) > _MAX_BITS or (value.is_number and value.is_finite and abs(value.evalf(5)) > sys.float_info.max):
+        raise InputError(f"{ast.unparse(node)!r:.80} holds a number that is out of range.")
+    return value
 
 
 def _call(name: str, args: list[sympy.Expr]) -> sympy.Expr:
@@ -230,4 +271,10 @@ def _call(name: str, args: list[sympy.Expr]) -> sympy.Expr:
     # SymPy would work out gamma(10**9) or floor(exp(10**9)) digit by digit.
     if name in _EXPLOSIVE and any(a.is_number and a.is_finite and abs(a.evalf()) > 700 for a in args):
         raise InputError(f"{name} of a number beyond 700 is out of range. Write its value instead.")
+    if name in ("floor", "ceil") and args[0].is_number and not args[0].is_Number:
+        return function(args[0].evalf())
+    if name in ("exp", "expm1"):  # SymPy turns exp(n*log(3)) into 3**n
+        for product in args[0].atoms(sympy.Mul):
+            bits = (_bits(inner) for inner in product.atoms(sympy.log))
+            _require_small(_largest(product.as_coeff_Mul()[0]) / _MAX_ROOT, max(bits, default=0))
     return function(*args)

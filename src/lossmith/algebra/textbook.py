@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -36,14 +37,16 @@ _DEFINITIONS: dict[str, Callable[..., sympy.Expr]] = {
     "log_gamma_sf": lambda a, x: log(FUNCTIONS["gamma_sf"](a, x)),
     "log_beta_cdf": lambda a, b, odds: log(FUNCTIONS["beta_cdf"](a, b, odds / (1 + odds))),
     "log_student_cdf": lambda nu, z: log(FUNCTIONS["student_cdf"](nu, z)),
+    "log_bessel_i0e": lambda x: log(sympy.besseli(0, x)) - x,
     "log_between": lambda below, above, *_: log(exp(above) - exp(below)),
     "stirling": lambda x: sympy.loggamma(x) - (x - _HALF) * log(x) + x - log(2 * sympy.pi) / 2,
 }
 
 
-# The derivatives of distribution functions, by name and argument.
-_DENSITIES: dict[tuple[str, int], Callable[..., sympy.Expr]] = {
+# Derivatives that the kernels find in ways that are not for reading, by name and argument.
+_SLOPES: dict[tuple[str, int], Callable[..., sympy.Expr]] = {
     ("normal_cdf", 0): lambda x: exp(-(x**2) / 2) / sympy.sqrt(2 * sympy.pi),
+    ("besseli", 1): lambda _, x: sympy.besseli(1, x),
     ("gamma_cdf", 1): lambda a, x: x ** (a - 1) * exp(-x) / gamma(a),
     ("gamma_sf", 1): lambda a, x: -(x ** (a - 1)) * exp(-x) / gamma(a),
     ("beta_cdf", 2): lambda a, b, x: x ** (a - 1) * (1 - x) ** (b - 1) * gamma(a + b) / (gamma(a) * gamma(b)),
@@ -60,7 +63,47 @@ def _name(e: sympy.Basic) -> str:
 def written_out(expression: sympy.Expr) -> sympy.Expr:
     """The expression in the functions that a reader knows, and with no scale on both sides of a comparison."""
     expression = expression.replace(lambda e: _name(e) in _DEFINITIONS, _defined)
-    return expression.replace(lambda e: e.is_Relational and e.rhs == 0, _unscaled)
+    expression = expression.replace(lambda e: e.is_Relational and e.rhs == 0, _unscaled)
+    for kind, rule in ((exp, _as_power), (Piecewise, _without_cases), (sympy.Pow, _unguarded), (Mul, _cancelled)):
+        expression = expression.replace(lambda e, kind=kind: isinstance(e, kind), rule)
+    return expression
+
+
+def _as_power(e: sympy.Expr) -> sympy.Expr:
+    """exp(a*log(u)) as u**a, and exp(a*(log(u) - log(v))) as (u/v)**a."""
+    logs, power = sympy.sift(Mul.make_args(e.args[0]), _is_log_of_ratio, binary=True)
+    return exp(logs[0]) ** Mul(*power) if len(logs) == 1 else e
+
+
+def _is_log_of_ratio(e: sympy.Expr) -> bool:
+    return not e.is_number and all(isinstance(t, log) or isinstance(-t, log) for t in Add.make_args(e))
+
+
+def _without_cases(e: sympy.Expr) -> sympy.Expr:
+    """|x| and |x|**a, where they were written in cases for the sake of their derivatives at zero."""
+    if len(e.args) != 2 or not isinstance(test := e.args[0][1], sympy.Lt | sympy.Gt):
+        return e
+    (first, _), (second, _) = e.args
+    gap = test.gts - test.lts
+    if first + second == 0 and _small(first) and sympy.cancel(first / gap).is_positive:
+        return abs(first)
+    if second == 0 and gap.is_nonnegative and first.is_Pow and (first.base / gap).is_positive and first.exp.is_positive:
+        return sympy.sqrt(first.base) ** (2 * first.exp)
+    return e
+
+
+def _unguarded(e: sympy.Expr) -> sympy.Expr:
+    """sqrt(x**2 + tiny), which only keeps floating point from dividing by zero, as |x|."""
+    tiny, rest = e.base.as_coeff_Add()
+    return rest**e.exp if abs(e.exp) == _HALF and 0 < tiny < 1e-40 and rest.is_nonnegative else e
+
+
+def _cancelled(product: sympy.Expr) -> sympy.Expr:
+    """d*(a/d + b/d) as a + b."""
+    for total, factor in itertools.permutations(product.args, 2):
+        if total.is_Add and factor.is_Add and all(1 / factor in Mul.make_args(term) for term in total.args):
+            return product / total / factor * Add(*(term * factor for term in total.args))
+    return product
 
 
 def _defined(call: sympy.Expr) -> sympy.Expr:
@@ -82,13 +125,18 @@ def exponential(total: sympy.Expr) -> sympy.Expr:
     factors, rest = [], []
     for term in Add.make_args(Add(*(_logs_freed(term) for term in Add.make_args(total)))):
         logs, power = sympy.sift(Mul.make_args(term), lambda f: isinstance(f, log | sympy.loggamma), binary=True)
+        sign, cases = term.as_coeff_Mul()
+        if cases.is_Piecewise and cases.has(log):
+            factors.append(exponential(Piecewise(*((sign * piece, test) for piece, test in cases.args))))
+            continue
         if len(logs) != 1:
             rest.append(term)
             continue
         base = logs[0].args[0] if isinstance(logs[0], log) else gamma(logs[0].args[0])
         exponent = Mul(*power)
         factors += Mul.make_args(base**exponent if abs(exponent) == 1 else sympy.Pow(base, exponent, evaluate=False))
-    return Mul(*factors, *([exp(Add(*rest))] if rest else []), evaluate=False)
+    exponent = Add(*rest)
+    return Mul(*factors, *([exp(exponent, evaluate=exponent.is_Atom)] if exponent != 0 else []), evaluate=False)
 
 
 def _logs_freed(term: sympy.Expr) -> sympy.Expr:
@@ -148,6 +196,11 @@ def _terms(e: sympy.Expr, varying: frozenset[sympy.Symbol]) -> list[sympy.Expr]:
         opened = sympy.expand_log(inner, deep=False) if isinstance(inner, log) else inner
         if (opened.is_Add and not _is_residual(opened)) or opened != inner:
             return [Mul(*still, term) for term in _terms(opened, varying)]
+    if len(moving) == 1 and moving[0].is_Pow and moving[0].base.is_Mul and any(f.is_Pow for f in still):
+        base, exponent = moving[0].args
+        if all(factor.as_base_exp()[0].is_nonnegative for factor in base.args):
+            apart = Mul(*still, *(b ** (n * exponent) for b, n in (factor.as_base_exp() for factor in base.args)))
+            return [min(e, sympy.powsimp(apart, combine="exp"), key=sympy.count_ops)]
     return [e]
 
 
@@ -220,6 +273,8 @@ def _slope(e: sympy.Expr, by: sympy.Symbol) -> sympy.Expr:
         return Add(*(Mul(*e.args[:k], _slope(f, by), *e.args[k + 1 :]) for k, f in enumerate(e.args)))
     if e.is_Pow:
         through_exponent = e * log(e.base) * _slope(e.exp, by) if by in e.exp.free_symbols else 0
+        if e.base.is_Mul and e.base.is_positive:
+            return Mul(e.exp, e, _slope(e.base, by) / e.base) + through_exponent
         return Mul(e.exp, e.base ** (e.exp - 1), _slope(e.base, by)) + through_exponent
     if e.is_Piecewise:
         return Piecewise(*((_slope(piece, by), test) for piece, test in e.args))
@@ -232,9 +287,9 @@ def _slope(e: sympy.Expr, by: sympy.Symbol) -> sympy.Expr:
 
 def _partial(call: sympy.Expr, k: int) -> sympy.Expr:
     """The derivative of a function in one argument, by the rule that the kernels use."""
+    if (_name(call), k) in _SLOPES:
+        return _SLOPES[_name(call), k](*call.args)
     primitive = next(PRIMITIVES[name] for name, function in FUNCTIONS.items() if function is call.func)
-    if (_name(call), k) in _DENSITIES:
-        return _DENSITIES[_name(call), k](*call.args)
     rule = primitive.slopes(*map(graph.variable, call.args))[k] if primitive.slopes else None
     try:
         return written_out(_lifted(graph.as_node(rule)))  # type: ignore[arg-type]

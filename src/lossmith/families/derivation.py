@@ -69,7 +69,7 @@ def derive(
 
 
 def _called(family: Family, name: str) -> list[Parameter]:
-    found = [p for p in family.parameters if name in (p.name, p.option)]
+    found = [p for p in family.parameters if name in (p.name, p.option, p.name.partition("[")[0])]
     if not found:
         raise unknown(f"parameter of the {family.name} family called", name, [p.name for p in family.parameters])
     return found
@@ -173,18 +173,14 @@ class Derivation(Explanation):
 
     @cached_property
     def computable(self) -> sympy.Expr:
-        """The same loss for computing, in the functions that the family was declared with."""
-        declared = self.family.log_density.xreplace(self._values)
-        if len(self.estimate) + len(self.held) == len(self.family.parameters) > 1 and self.factor == 1:
+        """The loss, up to a constant, in the stable terms in which the family was declared."""
+        declared = -self.family.log_density.xreplace(self._values)
+        if len(self.estimate) + len(self.held) == len(self.family.parameters) > 1 + len(self.held) and self.factor == 1:
             # Opening brackets would undo groupings that keep digits, and there is no parameter to be rid of.
-            dropped, kept = (-declared).as_independent(*self._estimated, as_Add=True)
-            return kept + (dropped - self._split.constant)
-        if declared == self._log_density:
-            return self._split.loss
-        own = split(-declared, self._estimated, self.family.data_symbols)
-        if own.factor == self.factor and written_out(own.constant) - self._split.constant == 0:
-            return own.loss
-        return (own.loss * own.factor + (own.constant - self._split.constant)) / self.factor
+            dropped, kept = declared.as_independent(*self._estimated, as_Add=True)
+            return kept + (gap if (gap := dropped - self._split.constant).is_number else 0)
+        own = split(declared, self._estimated, self.family.data_symbols)
+        return own.loss * (own.factor / self.factor)
 
     def _to_likelihood(self) -> Iterator[Step]:
         family, log_density = self.family, self._log_density

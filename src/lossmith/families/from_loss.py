@@ -26,7 +26,7 @@ from lossmith.families.family import Family
 from lossmith.families.normalising import Normalised, Z, as_it_stands, by_residual
 from lossmith.families.recognition import MU, Match, Y, recognised, recognised_by_name
 
-SUPPORTS = ("real", "binary", "count", "positive", "nonnegative", "unit")
+SUPPORTS = ("real", "binary", "count", "positive", "nonnegative", "unit", "angle")
 _RESPONSES = ("y", "y_true", "target", "actual")
 _PREDICTIONS = ("mu", "y_hat", "yhat", "y_pred", "pred", "prediction", "p", "f", "eta", "logit")
 _RESIDUALS = ("r", "e", "residual", "error")
@@ -56,6 +56,8 @@ def explain_loss(
     """The steps from a loss to its family, to print. The arguments are those of `family_from_loss`."""
     if support is not None and support not in SUPPORTS:
         raise unknown("support", support, SUPPORTS)
+    if not isinstance(name, str) or not name:
+        raise InputError(f"A family's name is text, not {name!r:.60}.")
     supports = list(SUPPORTS) if support is None else [support]
     with bounded():
         given = _read(Text().write(loss) if isinstance(loss, sympy.Expr) else loss, constants)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from lossmith.algebra.backends.formula import Formula, rebuilt
 from lossmith.algebra.domains import Domain, domain_named
 from lossmith.algebra.graph import Node, equal, where
 from lossmith.algebra.links import LINKS
-from lossmith.algebra.primitives import floor, log, maximum
+from lossmith.algebra.primitives import floor, log, magnitude, maximum
 from lossmith.algebra.symbolic import lower
 from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Family, Parameter
@@ -25,6 +26,15 @@ from lossmith.families.registry import family_named
 
 # exp of less than minus this is zero in floating point.
 _NEGLIGIBLE = 1000
+# Probabilities may have been rounded for print.
+_SUM_SLACK = 0.01
+# A censored row records a limit, which may lie outside the support.
+_IS_CENSORED: dict[str, Callable[[Node, Node], Node]] = {
+    "event": lambda _, e: equal(e, 0),
+    "upper": operator.lt,
+    "censor_below": operator.le,
+    "censor_above": operator.ge,
+}
 
 
 def nll(family: str | Family, y: Any, /, **given: Any) -> Any:
@@ -72,6 +82,8 @@ def _computed(formula: Formula, arrays: Sequence[Any], dtype: Any) -> Any:
 def _within(x: Node, domain: Domain, closed: bool) -> Node:
     if domain.allows_infinity:
         return equal(x, x)
+    if domain.periodic:
+        return magnitude(x) < math.inf
     above = x >= domain.lower if closed and domain.lower > -math.inf else x > domain.lower
     inside = above & (x <= domain.upper if closed and domain.upper < math.inf else x < domain.upper)
     return inside & equal(x, floor(x)) if domain.discrete else inside
@@ -84,9 +96,12 @@ def _formula(likelihood: Likelihood) -> Formula:
     for y in inputs[: len(family.responses)]:
         possible = _within(y, family.domain, family.domain.closed)
         if family.support == "classes":
-            possible &= y < len(family.parameters) + 1
-        if (highest := family.form("highest")) is not None and family.domain.discrete:
+            possible &= y < len(classes_of(family))
+        if (highest := family.predictive.form("highest")) is not None and family.domain.discrete:
             possible &= y <= lower(likelihood.composed(highest))
+        for known in family.known:
+            if known.name in CENSORING:
+                possible |= _IS_CENSORED[known.name](y, graph.variable(known.symbol))
         loss = where(possible, loss, where(equal(y, y), math.inf, math.nan))
     for known in family.known:
         domain = domain_named(known.domain)
@@ -98,12 +113,11 @@ def _formula(likelihood: Likelihood) -> Formula:
     return Formula((loss,), inputs)
 
 
-def as_observed(family: Family, names: Iterable[str]) -> Family:
-    """The family under whichever options for censoring and truncation are among the names."""
-    return _observed(family, tuple(name for name in names if name in (*CENSORING, *TRUNCATION)))
-
-
 _observed = functools.lru_cache(maxsize=256)(observed)
+
+
+def classes_of(family: Family) -> tuple[str, ...]:
+    return getattr(family, "classes", ())
 
 
 @functools.lru_cache(maxsize=256)
@@ -112,8 +126,8 @@ def with_outcomes(family: Family, count: int) -> Family:
     if family.support == "classes":
         if count < 2:
             raise InputError("Classes need a last axis with a column for each of two or more.")
-        return family if count == len(family.parameters) + 1 else family.adapted(tuple(map(str, range(count))))
-    return family if count == len(family.responses) else family.adapted(tuple(f"y{k + 1}" for k in range(count)))
+        return family if count == len(classes_of(family)) else family.adapted(tuple(map(str, range(count))))
+    return family if count == len(family.responses) else family.adapted(tuple(str(k + 1) for k in range(count)))
 
 
 def columns(array: Any, count: int, name: str) -> list[Any]:
@@ -131,9 +145,12 @@ def named_losses(name: str | Family, names: tuple[str, ...], arrays: Sequence[An
         family = with_outcomes(family, y.shape[-1] if y.ndim else 1)
     if family.name == "categorical" and not all(p.name in given for p in family.parameters):
         return _class_losses(family, y, given, dtype)
+    if family.name == "ordinal" and "width" in given and given["width"].ndim:
+        family = with_outcomes(family, given["width"].shape[-1] + 2)
+        given["width"] = given["width"] if given["width"].shape[-1] > 1 else given["width"][..., 0]
     if family.support == "binary" and "logits" in given:
         given[f"logit_{family.options[0]}"] = given.pop("logits")
-    family = as_observed(family, names)
+    family = _observed(family, names)
     found = _assigned(family, given)
     data = [*columns(y, len(family.responses), "y"), *(given[known.name] for known in family.known)]
     links = tuple(found[p][0] if p in found else "identity" for p in family.parameters)
@@ -155,7 +172,9 @@ def _require(name: str, domain: Domain, values: Any) -> None:
 
 def _assigned(family: Family, given: Mapping[str, Any]) -> dict[Parameter, tuple[str, Any]]:
     """Each parameter that was given, with the link on whose scale it was given."""
-    groups = {o: [p for p in family.parameters if p.option == o] for o in family.options}
+    groups: dict[str, list[Parameter]] = {}
+    for p in family.parameters:
+        groups.setdefault(p.option or p.name.partition("[")[0], []).append(p)
     groups |= {p.name: [p] for p in family.parameters}
     found, known = {}, [each.name for each in family.known]
     for name, array in given.items():
@@ -184,6 +203,8 @@ def _class_losses(family: Family, y: Any, given: Mapping[str, Any], dtype: Any) 
     family = with_outcomes(family, scores.shape[-1] if scores.ndim else 1)
     if y.ndim == scores.ndim > 1 and y.shape[-1] == scores.shape[-1]:
         raise InputError("y holds the index of each row's class, not a column per class. Use y.argmax(-1).")
+    if name == "probabilities" and isinstance(scores, np.ndarray) and (abs(scores.sum(-1) - 1) > _SUM_SLACK).any():
+        raise InputError("Each row of probabilities must add up to 1. For scores that need not, use logits=.")
     formula = _class_formula(family, name == "probabilities")
     return _computed(formula, [y, *columns(scores, len(formula.inputs) - 1, name)], dtype)
 

@@ -11,6 +11,7 @@ from sympy import exp, log, loggamma
 from lossmith.algebra.domains import domain_named
 from lossmith.algebra.emit import evaluate
 from lossmith.algebra.notation import Text
+from lossmith.algebra.parser import parse
 from lossmith.algebra.stable import stabilise
 from lossmith.algebra.textbook import split
 from lossmith.arrays import Array
@@ -78,8 +79,7 @@ def by_residual(loss: sympy.Expr, supports: list[str], name: str) -> Normalised 
         if not cost.has(Z) or cost.has(sympy.I, sympy.zoo):
             continue
         probes = Probes.over(domain_named(residual.support), domain_named(residual.prediction_domain), loss)
-        z = declare(name, residual.text, residual.support, parameter("mu", residual.prediction_domain)).log_density
-        z = z.xreplace({symbol: Y if symbol.name == "y" else MU for symbol in z.free_symbols})
+        z = parse(residual.text, {"y": Y, "mu": MU})
         losses = (probes.losses(stabilise(form, [MU])) for form in (loss, cost.xreplace({Z: z})))
         if abs((factor_between(*losses) or 0) - 1) < 1e-6:
             return _with_scale(cost, residual, name)

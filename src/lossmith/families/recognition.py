@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import sympy
@@ -17,19 +18,15 @@ from lossmith.algebra.links import LINKS, Link
 from lossmith.algebra.stable import stabilise
 from lossmith.arrays import Array
 from lossmith.families.derivation import derive
-from lossmith.families.family import Declared, Parameter
+from lossmith.families.family import Declared, Family, Parameter
 from lossmith.families.loss_names import scattered
 from lossmith.families.registry import registered_families
 
 Y, MU = sympy.symbols("y mu", real=True)
 
 _NEAR_POINTS, _FAR_POINTS = 60, 3_000
-# What a prediction may stand for, by the domain of the family's own parameter.
-_SCALES = {
-    "real": ("identity", "log"),
-    "positive": ("identity", "log"),
-    "unit": ("identity", "logit", "probit", "cloglog"),
-}
+# The links on whose scale a loss may take its prediction, by the domain of the family's own parameter.
+_LINKS = {"real": ("log",), "positive": ("log",), "unit": ("logit", "probit", "cloglog"), "angle": ()}
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Probes:
             values = scattered(domain, rng, count)
             if domain.upper < np.inf:
                 odds = np.clip(sizes, 1e-5, 1e5) * np.exp(rng.normal(size=count))
-                return values if domain.discrete else odds / (1 + odds)
+                return values if domain.discrete else domain.lower + (domain.upper - domain.lower) * odds / (1 + odds)
             return np.floor(values * sizes) if domain.discrete else values * sizes
 
         return Probes(points(support), points(prediction), points(prediction))
@@ -62,7 +59,7 @@ class Probes:
     def near(self) -> Probes:
         return Probes(*(values[:_NEAR_POINTS] for values in (self.y, self.first, self.second)))
 
-    def losses(self, loss: sympy.Expr, values: dict[sympy.Symbol, float] | None = None) -> Array:
+    def losses(self, loss: sympy.Expr, values: dict[sympy.Symbol, Any] | None = None) -> Array:
         """A line of losses for each of the two predictions."""
         return evaluate(loss, {Y: self.y, MU: np.array([self.first, self.second]), **(values or {})})
 
@@ -73,7 +70,7 @@ def factor_between(given: Array, other: Array) -> float | None:
         change, other_change = given[0] - given[1], other[0] - other[1]
         near = np.isfinite(change[:_NEAR_POINTS]).nonzero()[0]
         factor = change[near] @ other_change[near] / (other_change[near] @ other_change[near])
-        if len(near) < _NEAR_POINTS / 3 or not 0 < factor < np.inf:
+        if len(near) < _NEAR_POINTS / 6 or not 0 < factor < np.inf:
             return None
         sizes = np.abs(given).sum(axis=0) + factor * np.abs(other).sum(axis=0)
         slack = 1e-8 * sizes + 1e-11 * np.median(sizes[near])
@@ -87,7 +84,7 @@ def factor_between(given: Array, other: Array) -> float | None:
 class Match:
     """The loss is that of `family` at `values`, with the first parameter written as `prediction`."""
 
-    family: Declared
+    family: Family
     prediction: sympy.Expr
     values: dict[str, float]
 
@@ -111,27 +108,27 @@ def _candidate(family: Declared) -> _Candidate:
 
 def _families(support: str) -> list[Declared]:
     declared = (f for f in registered_families() if isinstance(f, Declared) and not f.known)
-    return [f for f in declared if f.support == support and f.parameters[0].domain in _SCALES]
+    return [f for f in declared if f.support == support and f.parameters[0].domain in _LINKS]
 
 
 def recognised(loss: sympy.Expr, supports: list[str]) -> Match | None:
     """The simplest family whose loss this is, up to terms in the response and a positive factor."""
-    candidates = [_candidate(family) for support in supports for family in _families(support)]
     # Of two families with one loss, the one with a free dispersion assumes less: gamma, not exponential.
-    candidates.sort(key=lambda c: (len(c.shapes), -len(c.family.parameters)))
-    for shapes, group in itertools.groupby(candidates, key=lambda c: len(c.shapes)):
-        views = [(k, c, link) for c in group for k, link in enumerate(_SCALES[c.family.parameters[0].domain])]
-        for _, candidate, link in sorted(views, key=lambda view: view[0]) if shapes <= 2 else ():
-            for prediction, domain, fitted_link in _readings(candidate.family.parameters[0], LINKS[link]):
-                if match := _match(loss, candidate, prediction, domain, fitted_link):
-                    return match
+    families = [f for support in supports for f in sorted(_families(support), key=lambda f: len(f.parameters) != 2)]
+    for shapes, linked in itertools.product((0, 1), (False, True)):
+        for candidate in (_candidate(family) for family in families if len(family.parameters) <= 2 + shapes):
+            first = candidate.family.parameters[0]
+            for link in _LINKS[first.domain] if linked else ["identity"]:
+                for reading in _readings(first, LINKS[link]) if len(candidate.shapes) == shapes else ():
+                    if match := _match(loss, candidate, *reading):
+                        return match
     return None
 
 
 def recognised_by_name(loss: sympy.Expr, supports: list[str]) -> Match | None:
     """The same for a loss that mentions further parameters, under the names that the family gives them."""
     names = {symbol.name: symbol for symbol in loss.free_symbols - {Y, MU}}
-    families = (family for support in supports for family in _families(support))
+    families = (f for f in registered_families() if f.support in supports and len(f.data_symbols) == 1)
     for family in sorted(families, key=lambda family: len(family.parameters)):
         first, *others = family.parameters
         if set(names) <= {p.name for p in others}:
@@ -155,19 +152,22 @@ def _readings(parameter: Parameter, link: Link) -> Iterator[tuple[sympy.Expr, st
 
 
 def _match(loss: sympy.Expr, candidate: _Candidate, prediction: sympy.Expr, domain: str, link: str) -> Match | None:
-    family = candidate.family
+    family, own = candidate.family, _composed(candidate.loss, prediction)
     probes, given = _probed(loss, family.support, domain)
-    if np.isfinite(given[:, :_NEAR_POINTS]).mean() < 0.5:
+    values = {shape: _shape(given[:, :_NEAR_POINTS], own, shape, probes.near) for shape in candidate.shapes}
+    if None in values.values() or not factor_between(
+        given, probes.losses(own, {p.symbol: v for p, v in values.items()})
+    ):
         return None
-    own = stabilise(candidate.loss.xreplace({MU: prediction}), [MU])
-    for values in _shapes(given[:, :_NEAR_POINTS], own, candidate.shapes, probes.near):
-        factor = factor_between(given, probes.losses(own, {p.symbol: value for p, value in values.items()}))
-        if factor is not None:
-            first, *others = family.parameters
-            held = (dataclasses.replace(p, held=values.get(p, p.held)) for p in others)
-            found = dataclasses.replace(family, parameters=(dataclasses.replace(first, link=link), *held))
-            return Match(family if found == family else found, prediction, {p.name: v for p, v in values.items()})
-    return None
+    first, *others = family.parameters
+    held = (dataclasses.replace(p, held=values.get(p, p.held)) for p in others)
+    found = dataclasses.replace(family, parameters=(dataclasses.replace(first, link=link), *held))
+    return Match(found, prediction, {p.name: value for p, value in values.items() if value is not None})
+
+
+@functools.cache
+def _composed(loss: sympy.Expr, prediction: sympy.Expr) -> sympy.Expr:
+    return stabilise(loss.xreplace({MU: prediction}), [MU])
 
 
 @functools.lru_cache(maxsize=16)
@@ -176,39 +176,27 @@ def _probed(loss: sympy.Expr, support: str, prediction: str) -> tuple[Probes, Ar
     return probes, probes.losses(loss)
 
 
-def _shapes(
-    given: Array, own: sympy.Expr, shapes: tuple[Parameter, ...], probes: Probes
-) -> Iterator[dict[Parameter, float]]:
-    """Values of the shape parameters at which the two losses are proportional near size 1, round numbers first."""
-    if not shapes:
-        yield {}
-        return
-    from scipy.optimize import least_squares
+def _shape(given: Array, own: sympy.Expr, shape: Parameter, probes: Probes) -> float | None:
+    """The value of a shape parameter at which the two losses are proportional near size 1, if there is one."""
+    link = LINKS[shape.link]
 
-    with np.errstate(all="ignore"):
-        target = given[0] - given[1]
-    usable = np.isfinite(target)
-
-    def values(predictors: Array) -> dict[Parameter, float]:
-        return {p: float(LINKS[p.link].to_parameter(eta)) for p, eta in zip(shapes, predictors, strict=True)}
-
-    def misfit(predictors: Array) -> Array:
-        losses = probes.losses(own, {p.symbol: value for p, value in values(predictors).items()})[:, usable]
+    def misfit(values: Array) -> Array:
+        losses = probes.losses(own, {shape.symbol: values[:, None, None]})
         with np.errstate(all="ignore"):
-            change = losses[0] - losses[1]
-            gap = change / np.linalg.norm(change) - target[usable] / np.linalg.norm(target[usable])
-        return np.nan_to_num(gap, nan=1)
+            changes = [both[..., 0, :] - both[..., 1, :] for both in (given, losses)]
+            usable = np.isfinite(changes[0])
+            wanted, found = (c[..., usable] / np.linalg.norm(c[..., usable], axis=-1, keepdims=True) for c in changes)
+            return np.nan_to_num(np.linalg.norm(found - wanted, axis=-1), nan=2)
 
-    grid = np.array(list(itertools.product([-6.1, -3.1, -1.1, -0.3, 0.2, 0.9, 3.1, 6.1], repeat=len(shapes))))
-    start = min(grid, key=lambda point: float(np.abs(misfit(point)).sum()))
-    with np.errstate(all="ignore"):
-        best = least_squares(misfit, start, method="lm", xtol=1e-15, ftol=1e-4, gtol=1e-15, max_nfev=80)
-    exact = values(best.x)
-    if np.abs(best.fun).max() < 1e-7 and all(domain_named(p.domain).contains(v) for p, v in exact.items()):
-        for digits in (7, 12):
-            rounded = {p: float(f"{value:.{digits}g}") for p, value in exact.items()}
-            if (
-                digits == 12
-                or np.abs(misfit(np.array([LINKS[p.link].to_predictor(v) for p, v in rounded.items()]))).max() < 1e-13
-            ):
-                yield rounded
+    # Each grid is laid over the best cell of the last. A shape far from any fit is given up early.
+    centre, reach = 0.0, 12.0
+    for _ in range(12):
+        grid = centre + reach * np.linspace(-1, 1, 49)
+        misfits = misfit(link.to_parameter(grid))
+        centre, reach = grid[misfits.argmin()], reach / 24
+        if misfits.min() > 1e-10 + 10 * reach:
+            return None
+    best = float(link.to_parameter(centre))
+    short = float(f"{best:.6g}")
+    value = short if misfit(np.array([short]))[0] < 1e-13 + 2 * misfits.min() else float(f"{best:.13g}")
+    return value if domain_named(shape.domain).contains(value) else None

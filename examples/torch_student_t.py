@@ -5,6 +5,7 @@ import torch
 
 from lossmith.torch import Loss
 
+torch.set_num_threads(1)  # quicker for so small a network
 rng = np.random.default_rng(0)
 x = rng.uniform(-2, 2, 4000)
 y = np.sin(2 * x) + (0.2 + 0.1 * x**2) * rng.standard_t(2.5, len(x))

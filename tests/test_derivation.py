@@ -122,6 +122,7 @@ def test_a_written_loss_can_be_typed_back_in():
 
 
 def test_an_identity_covariance_gives_summed_squared_error():
+    assert ls.derive("multivariate_gaussian").name == "squared Mahalanobis distance"
     last = ls.derive("multivariate_gaussian").steps[-1]
     assert "summed squared error" in last.words
     y1, y2, mu1, mu2 = (sympy.Symbol(name) for name in ("y[1]", "y[2]", "mu[1]", "mu[2]"))
@@ -205,6 +206,7 @@ def test_standalone_code_keeps_its_digits():
     assert standalone(ls.derive("categorical"))(1, 1000.0, 999.0) == pytest.approx(np.log1p(np.exp(-1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["torch", "jax"])
 def test_standalone_code_has_sound_gradients(library):
     module = pytest.importorskip(library)

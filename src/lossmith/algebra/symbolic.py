@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import mpmath
@@ -66,17 +65,6 @@ _OPERATIONS: dict[Any, Any] = {
     sympy.Eq: graph.equal,
     sympy.Ne: lambda a, b: graph.node("!=", a, b),
 }
-
-
-def exactly(expression: sympy.Expr, symbols: list[sympy.Symbol]) -> Callable[..., Any]:
-    """The expression as an mpmath function of `symbols`, at the working precision of each call."""
-
-    def evaluate(*values: Any) -> Any:
-        digits = mpmath.mp.dps
-        point = {s: sympy.Float(mpmath.mpf(value), digits) for s, value in zip(symbols, values, strict=True)}
-        return expression.xreplace(point).evalf(digits)._to_mpmath(mpmath.mp.prec)
-
-    return evaluate
 
 
 @functools.lru_cache(maxsize=4096)

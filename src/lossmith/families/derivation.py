@@ -271,5 +271,8 @@ _derivation = functools.lru_cache(maxsize=256)(Derivation)
 
 def _in_sympy_terms(expression: sympy.Expr) -> sympy.Expr:
     """With SymPy's own functions where it has them, so that its tools can work on the result."""
-    expression = expression.replace(FUNCTIONS["normal_cdf"], lambda x: sympy.erfc(-x / sympy.sqrt(2)) / 2)
+    # Left to itself, SymPy writes erfc(-x) as 2 - erfc(x), which has no digits in the tail.
+    expression = expression.replace(
+        FUNCTIONS["normal_cdf"], lambda x: sympy.erfc(-x / sympy.sqrt(2), evaluate=False) / 2
+    )
     return expression.replace(FUNCTIONS["digamma"], sympy.digamma)

@@ -89,7 +89,7 @@ class Explanation:
         """A numbered list with MathML, which browsers typeset with no script, font or network."""
         display = '<div style="overflow-x:auto;padding:0.4em 0"><math display="block">{}</math></div>'
         items = (
-            f"<li><b>{step.title}.</b> {html.escape(step.words)}{''.join(map(display.format, shown))}</li>"
+            f"<li><b>{step.title}.</b> {html.escape(printable(step.words))}{''.join(map(display.format, shown))}</li>"
             for _, step, shown in self._written(MathML)
         )
         return f'<ol class="derivation">{"".join(items)}</ol>'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
@@ -40,7 +41,12 @@ _PARTS: dict[str, Callable[[SimpleNamespace], list[Array]]] = {
     "Huber loss": lambda v: [scipy.special.huber(v.nu * v.sigma, v.y - v.mu)],
     "log-cosh loss": lambda v: [np.log(np.cosh((v.y - v.mu) / (2 * v.sigma)))],
     "Cauchy loss": lambda v: [np.log1p((v.y - v.mu) ** 2 / (v.nu * v.sigma**2))],
+}
+_JOINT_PARTS: dict[str, Callable[[SimpleNamespace], list[Array]]] = {
     "summed squared error": lambda v: [((v.ys - v.mus) ** 2).sum(axis=0)],
+    "squared Mahalanobis distance": lambda v: [
+        a * b for a, b in itertools.combinations_with_replacement(v.ys - v.mus, 2)
+    ],
 }
 
 
@@ -54,8 +60,8 @@ def scattered(domain: Domain, rng: np.random.Generator, count: int, reach: float
     return np.floor(values) if domain.discrete else values
 
 
-def weights_of(target: Array, parts: Sequence[Array]) -> Array | None:
-    """The positive weights with which the parts add up to the target at every point, if there are any."""
+def _weights(target: Array, parts: Sequence[Array]) -> Array | None:
+    """The weights with which the parts add up to the target at every point, if there are any."""
     basis = np.column_stack(parts)
     if not (np.isfinite(basis).all() and np.isfinite(target).all()):
         return None
@@ -66,7 +72,7 @@ def weights_of(target: Array, parts: Sequence[Array]) -> Array | None:
     basis, target = basis / size[:, None], target / size
     weights = np.linalg.lstsq(basis, target)[0]
     agrees = np.abs(basis @ weights - target).max() <= _AGREEMENT * np.abs(target).max()
-    return weights if agrees and weights.min() > _AGREEMENT * weights.max() else None
+    return weights if agrees else None
 
 
 def usual_name(family: Family, loss: sympy.Expr, estimate: Sequence[str], held: dict[str, float]) -> str | None:
@@ -89,9 +95,9 @@ def usual_name(family: Family, loss: sympy.Expr, estimate: Sequence[str], held: 
         views.append(SimpleNamespace(**named))
     with np.errstate(all="ignore"):
         change = evaluate(loss, ends[0]) - evaluate(loss, ends[1])
-        for name, parts in _PARTS.items():
-            if name == "summed squared error" and len(family.responses) != len(predictions):
-                continue
-            if weights_of(change, list(np.subtract(parts(views[0]), parts(views[1])))) is not None:
+        joint = len(family.responses) == len(predictions) > 1
+        for name, parts in (_JOINT_PARTS if joint else _PARTS).items():
+            weights = _weights(change, list(np.subtract(parts(views[0]), parts(views[1]))))
+            if weights is not None and (joint or weights.min() > _AGREEMENT * weights.max()):
                 return name
     return None

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from lossmith.errors import InputError
@@ -17,6 +18,7 @@ T = TypeVar("T")
 # Below this many rows a thread costs more to start than it saves.
 _LEAST_ROWS_PER_THREAD = 5_000
 
+_alone = ContextVar("alone", default=False)
 _lock = threading.Lock()
 _holders = 0
 _limit = ExitStack()
@@ -57,9 +59,20 @@ def single_threaded_blas() -> Iterator[None]:
                 _limit.close()
 
 
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Within this block the current thread starts no others, as it is one of many already."""
+    token = _alone.set(True)
+    try:
+        with single_threaded_blas():
+            yield
+    finally:
+        _alone.reset(token)
+
+
 def over_spans(work: Callable[[slice], T], rows: int, threaded: bool = True) -> list[T]:
     """Run `work` on consecutive spans of rows. Results come in row order, so their sum is repeatable."""
-    count = min(thread_count(), rows // _LEAST_ROWS_PER_THREAD) if threaded else 1
+    count = min(thread_count(), rows // _LEAST_ROWS_PER_THREAD) if threaded and not _alone.get() else 1
     if count <= 1:
         return [work(slice(0, rows))]
     spans = [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]

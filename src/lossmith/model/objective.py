@@ -124,7 +124,7 @@ class LikelihoodObjective:
 
     @cached_property
     def weight(self) -> float:
-        return self.batches.total(lambda batch: batch.weight)
+        return self.batches.weight
 
     def sample(self, rows: int) -> LikelihoodObjective:
         return dataclasses.replace(self, batches=self.batches.sample(rows))

@@ -19,6 +19,9 @@ class Rows(Protocol):
     @property
     def rows(self) -> int: ...
 
+    @property
+    def weight(self) -> float: ...
+
     def take(self, rows: Array) -> Self: ...
 
 
@@ -33,32 +36,44 @@ def add(a: Any, b: Any) -> Any:
 
 
 class Batches(Generic[B]):
-    """Batches held in memory. Another source of rows overrides `rows`, `total`, `map` and `sample`."""
+    """Batches held in memory. `PartitionedBatches` does the same for those that are not."""
 
     def __init__(self, batches: Sequence[B]) -> None:
-        self.batches = batches
-        self.rows = sum(batch.rows for batch in batches)
+        self._batches, self._rows = batches, sum(batch.rows for batch in batches)
+
+    @property
+    def batches(self) -> Sequence[B]:
+        return self._batches
+
+    @property
+    def rows(self) -> int:
+        return self._rows
+
+    @property
+    def weight(self) -> float:
+        return sum(batch.weight for batch in self._batches)
 
     @property
     def first(self) -> B:
         """Some of the rows, at no cost."""
-        return self.batches[0]
+        return self._batches[0]
 
     def total(self, function: Callable[[B], T]) -> T:
         """The sum of `function` over the batches, added in their order."""
-        return functools.reduce(add, map(function, self.batches))
+        return functools.reduce(add, map(function, self._batches))
 
     def map(self, function: Callable[[B], B]) -> Batches[B]:
-        return Batches([function(batch) for batch in self.batches])
+        return Batches([function(batch) for batch in self._batches])
 
     def sample(self, rows: int) -> Batches[B]:
-        """About `rows` rows in memory, the same each time, spread evenly since the rows may be sorted."""
+        """About `rows` rows in memory, the same each time."""
         if rows >= self.rows:
             return self
-        stride, random = self.rows // rows, np.random.default_rng(0)
-        picks = []
-        for batch in self.batches:
-            starts = np.arange(0, batch.rows, stride)
-            chosen = starts + random.integers(stride, size=len(starts))
-            picks.append(batch.take(chosen[chosen < batch.rows]))
-        return Batches(picks)
+        return Batches([batch.take(spread_sample(batch.rows, self.rows // rows)) for batch in self._batches])
+
+
+def spread_sample(rows: int, stride: int) -> Array:
+    """One position at random from every `stride`, so that sorted rows are sampled evenly."""
+    starts = np.arange(0, rows, stride)
+    chosen = starts + np.random.default_rng(0).integers(stride, size=len(starts))
+    return chosen[chosen < rows]

@@ -110,11 +110,13 @@ def _information(walker: Walker) -> float:
 
 def _walk(walker: Walker, rungs: Array, strengths: Array) -> list[Stop]:
     """The optima along the path, which ends early once there are nearly as many coefficients as rows."""
-    stops = []
+    setup, stops = walker.setup, []
+    # A lasso past half the rows is seldom wanted, and slow where the scale has to be fitted beside it.
+    most = walker.whole.rows * (0.5 if setup.follows_scale and setup.penalty.l1_ratio else 0.99)
     for index, stop in enumerate(walker.walk([*rungs, *strengths])):
         if index >= len(rungs):
             stops.append(stop)
-            if walker.setup.penalty.strength is None and stop.degrees > 0.99 * walker.whole.rows:
+            if setup.penalty.strength is None and stop.degrees > most:
                 break
     return stops
 

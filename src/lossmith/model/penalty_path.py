@@ -22,7 +22,7 @@ from lossmith.tables.batches import Batches
 
 # Up to this many coefficients, all are in the Hessian. With more, only those that are not zero or soon may not be.
 _ALL_WORKING, _SPARE = 300, 60
-_STEPS = 400
+_STEPS, _WORTH_A_PASS = 400, 0.8
 # Kinks are rounded over these shares of the rows' typical distance from them: the first on a path, and all at its end.
 _ROUNDING = (0.05, *10.0 ** -np.arange(2, 9))
 # Squared distances from the optimum, in standard errors, from which one last step is enough.
@@ -143,16 +143,24 @@ class Walker:
         """Move to the optimum in the working coefficients, and give its loss. The mean and a scale take turns."""
         follower, places = self.follower, np.flatnonzero(self.working)
         first = places < self.setup.spans[0].stop if self.setup.follows_scale else places >= 0
-        self.point, takes_turns = self.point.copy(), self.setup.follows_scale and not self.is_frozen
-        budget = follower.steps + _STEPS
+        takes_turns = self.setup.follows_scale and not self.is_frozen
+        budget, share, last = follower.steps + _STEPS, 1.0, 0.0
         while follower.steps < budget:
-            before = follower.point
+            before, start, self.point = follower.point, self.point, self.point.copy()
             for movable in (first, ~first) if takes_turns else (first,):
                 if (found := follower.minimise(self.weights(strength)[places], tolerance, movable)) is None:
                     return None
                 self.point[places[movable]] = found[movable]
             if follower.point is before or not takes_turns:
                 return follower.expected(self.point[places])
+            # Under a robust loss a smaller scale shrinks the mean, which enlarges the scale. A secant ends the swings.
+            move = self.setup.mean_log_scale(self.point - start)
+            share, last = max(min(share / (1 - move / last), 1), 0.1) if move * last < last**2 else 1.0, move
+            if share < _WORTH_A_PASS:
+                self.point[places[~first]] -= (1 - share) * (self.point - start)[places[~first]]
+                follower.move_to(self.point[places])
+            else:
+                share = 1.0
         return None
 
     def _admit(self, weights: Weights) -> bool:

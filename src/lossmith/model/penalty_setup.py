@@ -106,6 +106,9 @@ class PenaltySetup:
     def follows_scale(self) -> bool:
         return bool(self.power) and self.dispersion is None
 
+    def mean_log_scale(self, point: Array) -> float:
+        return float(self.columns[self.loss.hypothesis.used[1]].means @ point[self.spans[1]])
+
     def per_row_at(self, point: Array) -> Weights:
         """`per_row`, for the mean of log sigma that these coefficients give."""
         if not self.follows_scale:
@@ -113,8 +116,7 @@ class PenaltySetup:
         powers, penalty = np.full(len(point), self.power), self.penalty
         if penalty.standardize:  # the others are measured against the first's unit, which shrinks with sigma
             powers[self.spans[0].stop :] += 1 if penalty.l1_ratio else 2
-        means = self.columns[self.loss.hypothesis.used[1]].means
-        factors = np.exp(powers * (means @ point[self.spans[1]] - self.log_scale))
+        factors = np.exp(powers * (self.mean_log_scale(point) - self.log_scale))
         return Weights(factors * self.per_row.absolute, factors * self.per_row.squared)
 
     @cached_property

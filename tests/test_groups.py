@@ -21,7 +21,9 @@ DATA["y"] = 5 + 1.5 * RANDOM.normal(size=GROUPS)[DATA.g] + RANDOM.normal(size=RO
 def test_an_arrow_solves_as_the_dense_matrix_does(shared, runs, groups, seed):
     random, size = np.random.default_rng(seed), shared + runs * groups
     group_of = np.r_[np.full(shared, -1), np.tile(np.arange(groups), runs)]
-    rows = random.normal(size=(20 * groups, size)) * ((group_of < 0) | (np.arange(20 * groups)[:, None] % groups == group_of))
+    rows = random.normal(size=(20 * groups, size)) * (
+        (group_of < 0) | (np.arange(20 * groups)[:, None] % groups == group_of)
+    )
     dense, vector = rows.T @ rows, random.normal(size=size)
     own = dense[:, shared:].reshape(size, runs, groups)[np.arange(size), :, np.maximum(group_of, 0)]
     arrow = Arrow(np.c_[dense[:, :shared], own], runs)
@@ -67,7 +69,9 @@ def test_crossed_groups_and_slopes_solve_the_mixed_model_equations(rng, tmp_path
     np.testing.assert_allclose(fit.effect("re(h)").std_error, np.sqrt(covariance.diagonal()[-8:]))
     fit.save(tmp_path / "model.json")
     lower, upper = ls.load(tmp_path / "model.json").confidence_band(table)
-    np.testing.assert_allclose((upper - lower) / 2, 1.959964 * np.sqrt(np.einsum("ij,ij->i", X @ covariance, X)), rtol=1e-5)
+    np.testing.assert_allclose(
+        (upper - lower) / 2, 1.959964 * np.sqrt(np.einsum("ij,ij->i", X @ covariance, X)), rtol=1e-5
+    )
 
 
 def test_small_groups_can_differ_in_mean_and_in_spread(rng):
@@ -86,7 +90,8 @@ def test_many_groups_keep_no_square_of_their_number(rng):
 
 
 @pytest.mark.parametrize(
-    ("term", "words"), [("re(x)", "one row in each group"), ("re(one)", "two groups"), ("re(g + 1)", "name of a column")]
+    ("term", "words"),
+    [("re(x)", "one row in each group"), ("re(one)", "two groups"), ("re(g + 1)", "name of a column")],
 )
 def test_misuse_is_named(term, words):
     with pytest.raises(ls.InputError, match=words):

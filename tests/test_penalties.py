@@ -60,8 +60,13 @@ def test_other_families_match_scikit_learn(rng):
     newton = {"solver": "newton-cholesky", "tol": 1e-12}
     logistic = linear_model.LogisticRegression(C=1 / (0.1 * len(Y)), **newton)
     assert_same(ls.fit_arrays(X, Y > 0, "bernoulli", penalty=ridge), logistic.fit(X, Y > 0))
-    assert_same(ls.fit_arrays(X, counts, "poisson", penalty=ridge), linear_model.PoissonRegressor(alpha=0.1, **newton).fit(X, counts))
-    assert_same(ls.fit_arrays(X, sizes, "gamma", penalty=ridge), linear_model.GammaRegressor(alpha=0.1, **newton).fit(X, sizes))
+    assert_same(
+        ls.fit_arrays(X, counts, "poisson", penalty=ridge),
+        linear_model.PoissonRegressor(alpha=0.1, **newton).fit(X, counts),
+    )
+    assert_same(
+        ls.fit_arrays(X, sizes, "gamma", penalty=ridge), linear_model.GammaRegressor(alpha=0.1, **newton).fit(X, sizes)
+    )
 
 
 def test_a_quantile_lasso_matches_the_linear_programme():
@@ -115,7 +120,9 @@ def test_a_heavy_tailed_path_does_not_jump(rng):
 
 def test_the_lasso_chooses_columns_for_the_spread_too(rng):
     X = rng.normal(size=(500, 10))
-    fit = ls.fit_arrays(X, rng.normal(3 * X[:, 0], np.exp(X[:, 1] / 2)), sigma=X, penalty=ls.Lasso(steps=20, choose="bic"))
+    fit = ls.fit_arrays(
+        X, rng.normal(3 * X[:, 0], np.exp(X[:, 1] / 2)), sigma=X, penalty=ls.Lasso(steps=20, choose="bic")
+    )
     assert values(fit, "sigma")[2] == pytest.approx(0.5, abs=0.15)
     assert np.count_nonzero(values(fit, "sigma")) < 6
 

@@ -54,9 +54,7 @@ def test_the_shapes_make_roughness_a_sum_of_squares(gaps, cyclic):
     shapes, roughness = found.shapes
     bends = np.diff(splines(found, np.linspace(found.knots[0], found.knots[-1], 5_000)) @ shapes, 2, axis=0)
     integrals = bends.T @ bends
-    np.testing.assert_allclose(
-        integrals / integrals[-1, -1], np.diag(roughness / roughness[-1]), atol=5e-3, rtol=5e-3
-    )
+    np.testing.assert_allclose(integrals / integrals[-1, -1], np.diag(roughness / roughness[-1]), atol=5e-3, rtol=5e-3)
 
 
 def test_a_gaussian_smooth_is_the_one_that_reml_chooses():
@@ -236,7 +234,9 @@ def test_a_smooth_prints_one_line_and_its_effect_adds_to_the_intercept():
     assert fit.smooths().p_value["mu", "s(x)"] < 1e-9 < 0.01 < fit.smooths().p_value["mu", "s(z)"]
     assert fit.coefficients["mu"]["Intercept"] == pytest.approx(DATA.y.mean())
     x, z = fit.effect("s(x)"), fit.effect("s(z)")
-    np.testing.assert_allclose(fit.predict({"x": x.index, "z": z.index}), DATA.y.mean() + x.effect.array + z.effect.array)
+    np.testing.assert_allclose(
+        fit.predict({"x": x.index, "z": z.index}), DATA.y.mean() + x.effect.array + z.effect.array
+    )
 
 
 def test_saving_and_pickling_keep_predictions_and_intervals(tmp_path):
@@ -253,7 +253,9 @@ def test_the_compiled_road_gives_the_same_curves(rng, monkeypatch):
     table["y"] = rng.normal(np.sin(6 * table.x) + table.z**2, np.exp(table.z))
     compiled = ls.fit("y ~ s(x) + s(z)", table, sigma="~ s(z)")
     monkeypatch.setattr("lossmith.model.setup.COMPILED_FROM_ROWS", 10**9)
-    np.testing.assert_allclose(compiled.predict(), ls.fit("y ~ s(x) + s(z)", table, sigma="~ s(z)").predict(), atol=1e-4)
+    np.testing.assert_allclose(
+        compiled.predict(), ls.fit("y ~ s(x) + s(z)", table, sigma="~ s(z)").predict(), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

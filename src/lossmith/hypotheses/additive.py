@@ -108,7 +108,7 @@ class _WithGroups(Design):
             seen = values * (codes >= 0)
             slopes[:, term.spare] = term.std * (values - seen)
             if term.loadings is None:
-                slopes[np.arange(self.rows), term.first + np.maximum(codes, 0)] = seen
+                slopes[np.arange(self.rows), term.first + np.maximum(codes, 0)] += seen
             else:
                 slopes[:, : term.loadings.shape[1]] += seen[:, None] * term.loadings[codes]
         return slopes

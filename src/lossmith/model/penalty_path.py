@@ -26,7 +26,7 @@ _STEPS, _WORTH_A_PASS = 400, 0.8
 # Kinks are rounded over these shares of the rows' typical distance from them: the first on a path, and all at its end.
 _ROUNDING = (0.05, *10.0 ** -np.arange(2, 9))
 # Squared distances from the optimum, in standard errors, from which one last step is enough.
-_EXACT, _SMALL, _LARGE = 1e-12, 1e-6, 1e-3
+_EXACT, _SMALL, _LARGE = 1e-12, 1e-8, 1e-3
 # A shape this far from its start is on a plateau, from which no gradient would bring it back.
 _PLATEAU = 6.0
 
@@ -107,7 +107,7 @@ class Walker:
         stops = []
         for share in _ROUNDING:
             self._round(share)
-            if (stop := self.solve(strength, _SMALL * share)) is None:
+            if (stop := self.solve(strength, 100 * _SMALL * share)) is None:
                 break
             stops.append(stop)
         if len(stops) < len(_ROUNDING) // 2:

@@ -85,7 +85,8 @@ def test_the_simplest_of_the_tied_is_chosen(rows):
 
 
 def test_an_unusual_link_has_to_earn_its_place(rows):
-    ranking = ls.compare("I(y > 1) ~ x", rows)
+    rows["yes"] = rows.x + np.linspace(-2, 2, 300) > 0  # uniform noise is nearer to probit's than to logit's
+    ranking = ls.compare("yes ~ x", rows)
     assert ranking.table.index[0] != "bernoulli"
     assert ranking.verdict.startswith("Choose bernoulli. ")
 
@@ -223,7 +224,9 @@ def test_curves_and_smooths_are_candidates_like_any_other(rng):
     ranking = ls.compare(curve["formula"], table, ["gaussian", "gamma"], start=curve["start"])
     assert ranking.verdict.startswith("Choose gamma.")
     assert ranking.best.coefficients["mu"]["k"] == pytest.approx(0.5, rel=0.1)
-    mixed = ls.compare(["rate ~ dose", "rate ~ s(dose)"], table, ["gamma", {**curve, "family": "gamma", "name": "curve"}])
+    mixed = ls.compare(
+        ["rate ~ dose", "rate ~ s(dose)"], table, ["gamma", {**curve, "family": "gamma", "name": "curve"}]
+    )
     assert mixed.verdict.startswith("Choose curve.")
     assert mixed.table.nll["gamma, rate ~ s(dose)"] < mixed.table.nll["gamma, rate ~ dose"] - 0.3
 

@@ -20,10 +20,10 @@ from lossmith.families.registry import family_named
 from lossmith.hypotheses.features import Factor, Scalar
 from lossmith.hypotheses.formula import Source, Terms, responses_of, terms_of
 from lossmith.hypotheses.learning import columns_used, learn
+from lossmith.model.curve_problem import plain_formula
 from lossmith.model.inputs import source_of
 from lossmith.model.recipe import METHOD_OPTIONS, Recipe, given_name, make_recipe
 from lossmith.tables.table import Table
-from lossmith.tables.wanted import named_in
 
 # Options that say what was observed. Scores under different ones are scores of different data.
 _OF_THE_DATA = ("weights", "trials", *CENSORING)
@@ -67,12 +67,15 @@ def gather(
     _refuse_different_data(written)
     named = [name for each in written for source in _named(each, table) for name in columns_used(source, table)]
     available = tuple(name for name in table.names if name not in {*named, *reserved})
-    table, dropped = _complete(table, named, [terms for each in written for terms in _all_terms(each, available)])
+    table, dropped = _complete(
+        table, named, [terms for each in written for terms in _all_terms(each, table, available)]
+    )
 
     notes: list[str] = []
     if automatic := entries is None:
-        reading = read_response(_linear(formulas[0], options, available), table, options)
-        entries = list(reading.families)
+        reading = read_response(_linear(formulas[0], options, table, available), table, options)
+        # A curve is a family's first parameter itself, which for these is not on the scale of the response.
+        entries = [f for f in reading.families if "start" not in options or not str(f).endswith("lognormal")]
         notes.append(f"The response was read as {reading.words}. To try other families, name them.")
     candidates = []
     for entry in entries or ():
@@ -127,7 +130,7 @@ class _Base:
         return [constant, self.exactly(own | {option: f"~ {_written(terms)}"}, f"modelled {option}")]
 
     def _spread_terms(self) -> Terms:
-        terms = [term for term in terms_of(_linear(self.formula, self.options, self.available), ()) if term]
+        terms = [term for term in terms_of(_linear(self.formula, self.options, self.table, self.available), ()) if term]
         rare = [term for term in terms if _is_rare(term, self.table)]
         if rare:
             self.notes.append(
@@ -188,17 +191,14 @@ def _arrays_as_columns(options: Options, table: Table) -> tuple[Options, Table]:
     return options | {name: given_name(name) for name in arrays}, table.with_columns(added)
 
 
-def _all_terms(options: Options, available: tuple[str, ...]) -> list[Terms]:
+def _all_terms(options: Options, table: Table, available: tuple[str, ...]) -> list[Terms]:
     others = (value for name, value in options.items() if _is_formula(value) and name not in ("formula", "name"))
-    return [terms_of(text, available) for text in (_linear(options["formula"], options, available), *others)]
+    return [terms_of(text, available) for text in (_linear(options["formula"], options, table, available), *others)]
 
 
-def _linear(formula: str, options: Options, available: tuple[str, ...]) -> str:
+def _linear(formula: str, options: Options, table: Table, available: tuple[str, ...]) -> str:
     """The formula with no `.` in it or, for a curve, the sum of the curve's columns."""
-    if "start" not in options:
-        return _spelled_out(formula, available)
-    columns = [name for name in named_in(formula).names if name in available and name not in options["start"]]
-    return f"{_response(formula)} ~ {_written(((), *((Source(name, True),) for name in columns)))}"
+    return plain_formula(formula, options["start"], table) if "start" in options else _spelled_out(formula, available)
 
 
 def _response(formula: str) -> str:

@@ -142,7 +142,7 @@ def coverage(ax: Axes, forecast: Forecast, covariate: Covariate | None, level: f
     found, names = checks.coverage_by_slice(forecast, covariate, level) if covariate else (overall, ["all rows"])
     low, high = found.limits
     ax.axhline(level, color=MODEL, linewidth=1.2)
-    whiskers(ax, range(len(names)), found.observed, (low, high), np.where((low > level) | (high < level), ALERT, DATA))
+    whiskers(ax, range(len(names)), found.observed, (low, high), np.where(found.deviations > 2, ALERT, DATA))
     for k, share in enumerate(found.observed):
         offset = {"xytext": (5, 4 if share >= level else -10), "textcoords": "offset points"}
         ax.annotate(f"{share:.0%}", (k, share), fontsize=8, color=DATA, **offset)  # type: ignore[arg-type]

@@ -247,3 +247,13 @@ def test_a_curve_has_profiles_that_stop_at_its_bounds_and_the_rest(rng):
     start, most = {"top": 150, "k": lower}, upper - 0.01
     bounded = ls.fit_curve("rate ~ top * c / (k + c)", rows, start=start, bounds={"k": (0, most)})
     assert bounded.coefficient_intervals(method="profile", only="k")["mu"]["k"] == pytest.approx((lower, most))
+
+
+def test_the_profiles_of_a_mixture_keep_its_labels(rng):
+    x = rng.normal(size=200)
+    fit = ls.fit(
+        "y ~ x", {"x": x, "y": x + rng.normal(size=200) + 5 * (rng.random(200) < 0.3)}, ls.mixture("gaussian", 2)
+    )
+    wald, profile = (fit.coefficient_intervals(method=method, only="x") for method in ("wald", "profile"))
+    for name in wald:
+        assert profile[name]["x"] == pytest.approx(wald[name]["x"], abs=0.015)

@@ -148,8 +148,9 @@ class Refits:
         predicted = warm + pulls @ np.linalg.lstsq(constraints @ pulls, shortfall(warm))[0]
         starts = [placed(start) for start in (predicted, warm, self._cold_start)]
         losses = np.array([self.objective.evaluate(start, 0).value for start in starts])
-        best = None
-        for start in (starts[j] for j in np.argsort(losses) if np.isfinite(losses[j])):
+        # A profile keeps to its own optimum, which a fresh start could swap for one with a mixture's labels exchanged.
+        ranked, best = np.argsort(losses) if near is None else [*np.argsort(losses[:2]), 2], None
+        for start in (starts[j] for j in ranked if np.isfinite(losses[j])):
             found = self._within(start, directions)
             if found.succeeded and (best is None or found.value < best.value):
                 best = found

@@ -143,7 +143,7 @@ def _score(trial: Trial, model: Model, test: Table, checked: Array, level: float
     try:
         predicted = forecast(model, test)
     except InputError:
-        known = ~_has_new_level(model, test)
+        known = ~has_new_level(model, test)
         predicted = forecast(model, test.take(known)) if known.any() else None
     if predicted is not None:
         losses[known], masses[known] = predicted.losses, predicted.is_mass
@@ -157,7 +157,7 @@ def _score(trial: Trial, model: Model, test: Table, checked: Array, level: float
     trial.model = dataclasses.replace(model, training=None)
 
 
-def _has_new_level(model: Model, test: Table) -> Array:
+def has_new_level(model: Model, test: Table) -> Array:
     """The rows that the model refuses because it never met their level, or their class."""
     refused = np.zeros(test.rows, dtype=bool)
     for factor in dict.fromkeys(

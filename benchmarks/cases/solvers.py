@@ -71,7 +71,7 @@ def mini_batches():
 
         return Entrant(run, loss)
 
-    solver = ls.GradientDescent(learning_rate=0.3, batch_size=4_096, epochs=1, tolerance=0)
+    solver = ls.GradientDescent(learning_rate=0.5, batch_size=8_192, epochs=1)
     ours = Entrant(
         lambda: ls.fit_arrays(X, y, family="bernoulli", solver=solver), lambda fit: loss(first_coefficients(fit))
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -20,7 +21,9 @@ _FULL_STEPS, _EPOCHS = 20_000, 100
 _FULL_TOLERANCE, _BATCH_TOLERANCE = 1e-6, 5e-3
 # Entries without a new lowest loss before the rate is halved, on all rows and on mini-batches.
 _FULL_PLATEAU, _BATCH_PLATEAU, _MOST_HALVINGS = 25, 2, 30
-_ENTRIES_ABOVE_START, _LEAST_ENTRIES = 10, 8
+_ENTRIES_ABOVE_START, _LEAST_ENTRIES = 10, 4
+# Neighbouring rows are read much faster than scattered ones, so a large batch is drawn as this many short runs.
+_RUNS_PER_BATCH, _LONGEST_RUN = 256, 16
 
 
 @dataclass(frozen=True)
@@ -207,20 +210,20 @@ class Run:
 
 @np.errstate(all="ignore")
 def descend(solver: Descent, landscape: Landscape, start: Array, seed: int | None = 0, keep_path: bool = False) -> Run:
-    """With mini-batches, each entry is for the mean of the points since the last, which evens out their noise."""
+    """With mini-batches, each entry is for the mean of the recent points, which evens out their noise."""
     in_batches = solver.batch_size is not None and solver.batch_size < landscape.rows
     per_epoch = math.ceil(landscape.rows / solver.batch_size) if solver.batch_size else 1
     steps = solver.steps or per_epoch * (solver.epochs or (_EPOCHS if in_batches else _FULL_STEPS))
-    interval = max(min(per_epoch, steps // _LEAST_ENTRIES), 1)
+    interval = min(per_epoch, math.ceil(steps / _LEAST_ENTRIES))
     tolerance = (_BATCH_TOLERANCE if in_batches else _FULL_TOLERANCE) if solver.tolerance is None else solver.tolerance
     log = _Log(solver, landscape, _BATCH_PLATEAU if in_batches else _FULL_PLATEAU, keep_path)
     direction, batches = solver.direction(), _shuffled(landscape.rows, per_epoch, seed)
-    point, recent, units, rescaled_at = start, [start], None, 0
+    point, recent, units, rescaled_at = start, deque([start], maxlen=per_epoch), None, 0
     for step in range(steps + 1):
         if step >= rescaled_at:  # curvature changes fast at first, as the noise that is left shrinks
             units, rescaled_at = landscape.units(point), step + 1 + step // 20
         if step % interval == 0 or step == steps:
-            mean, recent = np.mean(recent, axis=0), []
+            mean = np.mean([*recent][-math.ceil(0.75 * step) :], axis=0)
             loss, gradient = landscape.on_all(mean)
             ending = log.add(step, mean, loss, is_last=step == steps)
             if landscape.distance(gradient if units is None else gradient @ units) < tolerance:
@@ -238,10 +241,12 @@ def descend(solver: Descent, landscape: Landscape, start: Array, seed: int | Non
 
 
 def _shuffled(rows: int, count: int, seed: int | None) -> Iterator[Array]:
-    """Batches of nearly equal size, since a short last one would give a wild step. Sorted rows are read faster."""
-    random = np.random.default_rng(seed)
+    """Batches of nearly equal size, since a short last one would give a wild step."""
+    random, length = np.random.default_rng(seed), int(np.clip(rows // count // _RUNS_PER_BATCH, 1, _LONGEST_RUN))
     while True:
-        yield from map(np.sort, np.array_split(random.permutation(rows), count))
+        for firsts in np.array_split(length * random.permutation(math.ceil(rows / length)), count):
+            chosen = np.add.outer(np.sort(firsts), np.arange(length)).ravel()
+            yield chosen[chosen < rows]
 
 
 class _Log:

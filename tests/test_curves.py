@@ -180,7 +180,7 @@ def test_exact_and_undetermined_fits_say_so():
         ("top * (c > k)", {}, "no slope in 'k'"),
         ("top * log(-c - k*k)", {}, "nan at the start values in row 0"),
         ("top * y + k", {}, "also a predictor"),
-        ("top * c.__class__(k)", {}, "no function"),
+        ("top * system(k * c)", {}, "no function"),
     ],
 )
 def test_mistakes_are_named(curve, options, words):

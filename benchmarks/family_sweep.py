@@ -110,12 +110,14 @@ def main():
             outcome, detail = "sound" if gap <= 1e-6 else "BELOW THE TRUTH", f"by {gap:.3g}"
         except ls.LossmithError as error:
             outcome, detail = "error", str(error)[:130]
+        except Exception as error:
+            outcome, detail = "CRASH", repr(error)
         tally[rows, outcome] += 1
         if outcome != "sound":
             print(f"{family} {way}, {rows} rows, unit {unit:g}, seed {seed}: {outcome}: {detail}", flush=True)
     for (rows, outcome), count in sorted(tally.items()):
         print(f"{rows:>9,} rows: {count} {outcome}")
-    return any(outcome == "BELOW THE TRUTH" for _, outcome in tally)
+    return any(outcome.isupper() for _, outcome in tally)
 
 
 if __name__ == "__main__":

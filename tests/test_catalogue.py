@@ -224,6 +224,15 @@ def test_start_values_are_found_for_a_family_that_declares_none(name, unit, swee
     assert sweep.shortfall(name, "searched", 150, unit, seed=2) < 0
 
 
+def test_a_skewness_does_not_stall_at_zero(sweep):
+    assert sweep.shortfall("skew_normal", "searched", 200, 1e9, seed=2) < 0
+
+
+def test_tweedie_among_very_many_events_is_its_saddle_point():
+    family, y = family_named("tweedie"), np.array([1e14, 1e17, 1e55])
+    assert_allclose(value_of(family, family.log_density, (y, 1, 1.3), y), -np.log(2 * np.pi * y**1.3) / 2, rtol=1e-10)
+
+
 def test_a_held_shape_gets_a_start_inside_the_support(rng):
     y = stats.genextreme(0.4).rvs(200, random_state=rng)
     fit = ls.fit("y ~ 1", {"y": y}, "gev", nu=-0.7)

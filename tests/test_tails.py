@@ -93,6 +93,7 @@ def tail_function(family, tail):
         ("gaussian", (1e9, 1e7), 1e9 + 1e7 * np.array([-40, -2, 0, 1e-9, 1, 40])),
         ("gaussian", (0, 1e-9), 1e-9 * np.array([-40, -2, 0, 1, 40])),
         ("student_t", (0, 1, 1.5), np.array([-1e4, -40, 0, 0.3, 40])),
+        ("skew_t", (0, 1, 2, 6), np.array([-60, -1, 0.5, 2, 60])),
         ("gumbel", (0, 1), np.array([-5, -1, 0.01, 2, 60])),
         ("laplace", (0, 1), np.array([-60, -1, 2, 60])),
         ("gamma", (2, 0.2), np.array([0.01, 1.9, 2.1, 18])),

@@ -28,12 +28,13 @@ class Link:
     inverse: Callable[[sympy.Expr], sympy.Expr]
     reaches: str
     unit_free: bool
+    accepts: Callable[[sympy.Expr], sympy.Basic] = lambda x: sympy.true
 
     def to_predictor(self, values: Any) -> Array:
         return evaluate(self.forward(_X), {_X: values})
 
     def to_parameter(self, predictors: Any) -> Array:
-        return evaluate(self.inverse(_X), {_X: predictors})
+        return evaluate(sympy.Piecewise((self.inverse(_X), self.accepts(_X)), (sympy.nan, True)), {_X: predictors})
 
 
 _log1p = FUNCTIONS["log1p"]
@@ -54,7 +55,7 @@ LINKS = {
         Link("cloglog", lambda p: sympy.log(-_log1p(-p)), FUNCTIONS["cexpexp"], "unit", True),
         Link("inverse", lambda x: 1 / x, lambda x: 1 / x, "real", False),
         # A negative predictor is out of the domain, not a mirror image of a positive one.
-        Link("sqrt", sympy.sqrt, lambda x: sympy.Piecewise((x**2, x > 0), (sympy.nan, True)), "positive", False),
+        Link("sqrt", sympy.sqrt, lambda x: x**2, "positive", False, accepts=lambda x: x > 0),
         Link("softplus", lambda x: x + FUNCTIONS["log1mexp"](-x), FUNCTIONS["softplus"], "positive", False),
     )
 }

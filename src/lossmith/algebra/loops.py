@@ -20,9 +20,6 @@ import numpy as np
 
 from lossmith.algebra.graph import ONE, ZERO, Node, Primitive, derivative, equal, in_order, node, variable, where
 
-# A row that needs more turns than this gives NaN.
-MAX_TURNS = 200_000
-
 # Which arguments a derivative is taken in, by position and in order.
 Order = tuple[int, ...]
 # Conditions and the values that they must have.
@@ -53,9 +50,13 @@ def arguments(count: int) -> list[Node]:
 
 
 class Loop:
-    """While `go_on` holds, every state takes its step at once; then `result` is the value."""
+    """While `go_on` holds, every state takes its step at once; then `result` is the value.
 
-    def __init__(self, arity: int, states: Sequence[State], go_on: Node, result: Node) -> None:
+    A row that needs more than `turns` gives NaN, so that a wild trial step costs little.
+    """
+
+    def __init__(self, arity: int, states: Sequence[State], go_on: Node, result: Node, turns: int) -> None:
+        self.turns = turns
         self.arguments, self.states, self.go_on, self.result = arguments(arity), states, go_on, result
         self._primitives: dict[Order, Primitive] = {}
 
@@ -123,7 +124,7 @@ class Run:
             f"def loop(wanted, {', '.join(names[each] for each in self.loop.arguments)}):",
             f"    if not wanted: {failed}",
             *block([state.start for state in self.states], listed + ", = {},", 1),
-            f"    for _ in range({MAX_TURNS}):",
+            f"    for _ in range({self.loop.turns}):",
             *block([self.loop.go_on], "if not {}:", 2),
             *block(self.results, "return {},", 3),
             *block([state.step for state in self.states], listed + ", = {},", 2),
@@ -151,7 +152,7 @@ class Run:
         results = np.full((len(self.results), math.prod(shape)), np.nan)
         given = [np.ravel(a)[0] if np.size(a) == 1 else np.broadcast_to(a, shape).ravel()[rows] for a in args]
         states = list(map(np.asarray, start(*given)))
-        for _ in range(MAX_TURNS if len(rows) else 0):
+        for _ in range(self.loop.turns if len(rows) else 0):
             going = np.broadcast_to(go_on(*given, *states)[0], len(rows))
             if not going.all():
                 for line, values in zip(results, finish(*_of_rows([*given, *states], ~going)), strict=True):

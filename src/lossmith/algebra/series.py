@@ -20,39 +20,61 @@ from lossmith.algebra.graph import (
     in_order,
     node,
     substituted,
+    variable,
     where,
 )
 from lossmith.algebra.loops import Loop, State, arguments, state_variables
-from lossmith.algebra.primitives import exp, floor, log, log1mexp, log1p, magnitude, maximum, minimum, shorthand, sqrt
+from lossmith.algebra.primitives import (
+    asinh,
+    cosh,
+    exp,
+    floor,
+    log,
+    log1mexp,
+    log1p,
+    magnitude,
+    maximum,
+    minimum,
+    shorthand,
+    sqrt,
+)
 from lossmith.algebra.special import HALF_LOG_TWO_PI, lgamma, stirling
-from lossmith.algebra.tails import gamma_cdf, log_gamma_sf
+from lossmith.algebra.tails import gamma_cdf, log_gamma_sf, log_student_cdf
 
 Term = Callable[..., Node]
 
 # A term this far below the largest, on the log scale, is lost in the rounding of the sum.
 _NEGLIGIBLE = 37
+_MOST_COUNTS = 200_000
 _QUADRATURE_STEP = 1 / 14
 
 
 def log_series(
-    term: Term, args: Sequence[Node], centre: Operand, stride: Operand, lowest: Operand, highest: Operand
+    term: Term,
+    args: Sequence[Node],
+    centre: Operand,
+    stride: Operand,
+    lowest: Operand,
+    highest: Operand,
+    most: int = 5_000,
 ) -> Node:
     """The log of stride times the sum of exp(term(k, *args)), over k = centre + a multiple of stride.
 
     The sum goes outwards from the centre, each way until the terms are negligible or the range ends.
+    It is NaN if that takes more than `most` terms.
     """
-    return _series(term, len(args))(*args, *(frozen(as_node(x)) for x in (centre, stride, lowest, highest)))
+    return _series(term, len(args), most)(*args, *(frozen(as_node(x)) for x in (centre, stride, lowest, highest)))
 
 
 @functools.lru_cache(maxsize=256)
-def _series(term: Term, count: int) -> Loop:
+def _series(term: Term, count: int, most: int) -> Loop:
     *args, centre, stride, lowest, highest = arguments(count + 4)
     k, direction, top, total = state_variables("series", 4)
     value = term(k, *args)
     counts = value > top - _NEGLIGIBLE
     new_top = where(value > top, frozen(value), top)
     following = k + direction * stride
-    goes_on = counts & (following >= lowest) & (following <= highest)
+    goes_on = counts & (following >= lowest) & (following <= highest) & node("!=", following, k)
     turned = where((direction > 0) & (centre - stride >= lowest), -1, 0)
     states = [
         State(k, centre, where(goes_on, following, centre - stride), False),
@@ -60,7 +82,8 @@ def _series(term: Term, count: int) -> Loop:
         State(top, constant(-1e308), new_top, False),
         State(total, constant(0), where(counts, total * exp(top - new_top) + exp(value - new_top), total)),
     ]
-    return Loop(count + 4, states, node("!=", direction, 0), where(total > 0, top + log(stride * total), math.nan))
+    result = where(total > 0, top + log(stride * total), math.nan)
+    return Loop(count + 4, states, node("!=", direction, 0), result, most)
 
 
 def _bell(term: Term, args: Sequence[Node], peak: Node, variance: Node, lowest: float, highest: Operand) -> Node:
@@ -82,7 +105,9 @@ def _tweedie_term(j: Node, log_events: Node, shape: Node) -> Node:
 def _tweedie_series(log_events: Node, shape: Node) -> Node:
     events = exp(log_events)
     total = _bell(_tweedie_term, (log_events, shape), events, events / (1 + shape), 1, math.inf)
-    return total + 0.5 * log(shape) - 2 * HALF_LOG_TWO_PI
+    # Among very many events the terms blur, and the saddle point's value is exact to their rounding.
+    saddle = 0.5 * (log_events - log1p(shape)) + HALF_LOG_TWO_PI - (stirling(events) + stirling(events * shape))
+    return where(events < 1e11, total, saddle) + 0.5 * log(shape) - 2 * HALF_LOG_TWO_PI
 
 
 def _exact_tweedie_series(log_events: mpmath.mpf, shape: mpmath.mpf) -> mpmath.mpf:
@@ -170,27 +195,36 @@ def _width(density: _Density) -> Loop:
     (width,) = state_variables("width", 1)
     is_near = density(limit + width, *inputs) > density(limit, *inputs) - 5
     go_on = equal(where(is_near, 1, 0), 0) & node("!=", limit + width, limit) & (magnitude(limit + width) < math.inf)
-    return Loop(len(args), [State(width, guess, width / 4, False)], go_on, width)
+    return Loop(len(args), [State(width, guess, width / 4, False)], go_on, width, turns=600)
+
+
+def _log_downhill(density: _Density, limit: Node, direction: Operand, inputs: Sequence[Node]) -> Node:
+    """The log of the integral from the limit onwards, in a direction in which the density falls."""
+    slope = _Density(derivative(density.graph, density.point), density.point)
+    given = dict(zip(density.inputs, inputs, strict=True))
+    guess = direction * minimum(3 / magnitude(slope(limit, *(given[each] for each in slope.inputs))), 1e150)
+    # The nodes lie densest a few widths out, and that is where a density may fall off a cliff.
+    width = frozen(_width(density)(limit, guess, *inputs)) / 8
+    total = log_series(_Spread(density), (limit, width, *inputs), 0, _QUADRATURE_STEP, -math.inf, math.inf)
+    return total + log(magnitude(width))
 
 
 def _log_integral(graph: Node, point: Node, limit: Node, side: Node) -> Node:
     """The tail that runs downhill from the limit is integrated, and the other is what that leaves."""
     density = _Density(graph, point)
-    slope = substituted(derivative(graph, point), {point: limit})
-    downhill = where(slope < 0, 1, -1)
-    # The nodes lie densest a few widths out, and that is where a density may fall off a cliff.
-    width = frozen(_width(density)(limit, downhill * minimum(3 / magnitude(slope), 1e150), *density.inputs)) / 8
-    total = log_series(_Spread(density), (limit, width, *density.inputs), 0, _QUADRATURE_STEP, -math.inf, math.inf)
-    tail = total + frozen(log(magnitude(width)))
+    downhill = where(substituted(derivative(graph, point), {point: limit}) < 0, 1, -1)
+    tail = _log_downhill(density, limit, downhill, density.inputs)
     return where(equal(downhill, side), tail, log1mexp(tail))
 
 
 def _log_partial_sum(graph: Node, point: Node, limit: Node, side: Node) -> Node:
     """The sum up to the limit is finite, so the upper tail is summed only where its complement would blur it."""
     density = _Density(graph, point)
-    below = log_series(density, density.inputs, limit, 1, 0, limit)
+    below = log_series(density, density.inputs, limit, 1, 0, limit, _MOST_COUNTS)
     is_blurred = below > -1e-4
-    above = log_series(density, density.inputs, where(is_blurred, limit + 1, math.nan), 1, limit + 1, math.inf)
+    above = log_series(
+        density, density.inputs, where(is_blurred, limit + 1, math.nan), 1, limit + 1, math.inf, _MOST_COUNTS
+    )
     summed = is_blurred & (above < 0)
     return where(side < 0, where(summed, log1mexp(above), below), where(summed, above, log1mexp(minimum(below, 0))))
 
@@ -198,3 +232,18 @@ def _log_partial_sum(graph: Node, point: Node, limit: Node, side: Node) -> Node:
 # (log-density, its variable, limit, side): the log of the mass up to the limit (side -1) or beyond it (side 1).
 shorthand("log_integral", _log_integral, arity=4)
 shorthand("log_partial_sum", _log_partial_sum, arity=4)
+
+
+def _log_skew_student_cdf(z: Node, slant: Node, nu: Node) -> Node:
+    """The short tail of Azzalini's skew t is a wedge of the round t law in the plane, as in Owen's integral."""
+    t, square, degrees = (variable(("wedge", k)) for k in range(3))
+    wedge = _Density(-0.5 * degrees * log1p(square * cosh(t) * cosh(t) / degrees) - log(cosh(t)), t)
+    inputs = [{square: z * z, degrees: nu}[each] for each in wedge.inputs]
+    inward = where(z < 0, slant, -slant)
+    short = _log_downhill(wedge, asinh(where(inward < 0, -inward, inward)), 1, inputs) - math.log(math.pi)
+    both = math.log(2) + log_student_cdf(nu, where(z < 0, z, -z))
+    tail = where(inward < 0, both + log1mexp(short - both), short)
+    return where(z < 0, tail, log1mexp(tail))
+
+
+shorthand("log_skew_student_cdf", _log_skew_student_cdf, arity=3)

@@ -61,7 +61,8 @@ def _fraction(arity: int, terms: Callable[..., tuple[Node, Node, Node, Node]]) -
         State(carry, constant(1), -new_ratio * change),
         State(value, first, value + change),
     ]
-    return Loop(arity, states, (m < 2) | (bound > 1e-15 * magnitude(value)), value)
+    # The turns grow as the cube root of the smaller shape, and these serve up to 1e10.
+    return Loop(arity, states, (m < 2) | (bound > 1e-15 * magnitude(value)), value, turns=20_000)
 
 
 def _beta_terms(m: Node, a: Node, b: Node, odds: Node) -> tuple[Node, Node, Node, Node]:
@@ -145,7 +146,7 @@ def _exact_log_student_cdf(nu: mpmath.mpf, z: mpmath.mpf) -> mpmath.mpf:
     return mpmath.log(tail) if z < 0 else mpmath.log1p(-tail)
 
 
-shorthand("log_student_cdf", _log_student_cdf, arity=2, exact=_exact_log_student_cdf)
+log_student_cdf = shorthand("log_student_cdf", _log_student_cdf, arity=2, exact=_exact_log_student_cdf)
 
 
 def _log_between(cdf_low: Node, cdf_high: Node, sf_low: Node, sf_high: Node) -> Node:

@@ -25,7 +25,8 @@ class Parameter:
     `option` is the option of `fit` that gives its formula; several parameters may share one, and one with
     no option is the same in every row. `start` is an expression in the response's `mean`, `sd`, `median`,
     `mad` (mean absolute deviation), `iqr` and share of `zeros`, and in `average(...)` of anything in a row; without
-    one, a start is searched for. A parameter with a `held` value is estimated only on request.
+    one, a start is searched for. Further starts, each after a semicolon, are tried too.
+    A parameter with a `held` value is estimated only on request.
     """
 
     name: str

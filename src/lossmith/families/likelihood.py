@@ -59,11 +59,12 @@ class Likelihood:
         """That every parameter lies in its domain, for links that can leave it."""
         parts = zip(self.family.parameters, self.links, self.predictors, self.fixed, strict=True)
         return sympy.And(
+            *(self.links[k].accepts(self.predictors[k]) for k in self.free),
             *(
                 domain_named(p.domain).condition(link.inverse(eta))
                 for p, link, eta, fixed in parts
                 if not fixed and not domain_named(p.domain).covers(domain_named(link.reaches))
-            )
+            ),
         )
 
     def composed(self, expression: sympy.Expr) -> sympy.Expr:

@@ -97,13 +97,23 @@ def constant_predictors(likelihood: Likelihood, held: Sequence[float | None], ro
         return _searched(likelihood, few, rows, stated, open_ or list(likelihood.free))
 
 
-def _stated(likelihood: Likelihood, k: int, rows: Rows) -> float:
+def further_starts(likelihood: Likelihood, k: int, rows: Rows) -> list[float]:
+    """Other values of predictor k from which a different maximum may be reached."""
+    parameter = rows.family.parameters[k]
+    if parameter.start is None:  # a skewness or a power often has a level point or a valley at zero
+        return [-1.0, 1.0] if k and parameter.domain == "real" else []
+    rows = rows.take(~np.isnan(rows.data[0])) if ";" in parameter.start else rows
+    found = (_stated(likelihood, k, rows, place) for place in range(1, parameter.start.count(";") + 1))
+    return [value for value in found if not math.isnan(value)] if len(rows.weights) else []
+
+
+def _stated(likelihood: Likelihood, k: int, rows: Rows, place: int = 0) -> float:
     """The predictor for a parameter's declared start, or NaN if there is none or it is out of range."""
     parameter = rows.family.parameters[k]
     if parameter.start is None:
         return math.nan
     symbols = rows.family.data_symbols
-    start, averages = _start_expression(parameter.start, symbols)
+    start, averages = _start_expression(parameter.start.split(";")[place], symbols)
     known = {sympy.Symbol(name, real=True): value for name, value in rows.summaries.items()}
     columns = dict(zip(symbols, rows.without_atoms.data, strict=True))
     for symbol, inner in averages:

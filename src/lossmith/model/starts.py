@@ -10,13 +10,16 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.families.mixture import Mixture
 from lossmith.families.modifiers import underlying
-from lossmith.model.constants import Rows, constant_predictors, stand_in
+from lossmith.model.constants import Rows, constant_predictors, further_starts, stand_in
 from lossmith.model.joint_starts import joint_start
 from lossmith.model.least_squares import regress
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
+from lossmith.solvers import newton
 
 _SUMMARY_ROWS = 20_000
+# Limits on trying further starts: how many, on how many rows, and in a model of what size.
+_MOST_TRIED, _TRIED_ROWS, _TRIED_COEFFICIENTS = 4, 5_000, 100
 
 
 def start_values(objective: LikelihoodObjective) -> Array:
@@ -32,6 +35,32 @@ def start_values(objective: LikelihoodObjective) -> Array:
     data = [np.concatenate(parts) for parts in zip(*(batch.data for batch in few), strict=True)]
     weights = np.concatenate([np.ones(b.rows) if b.weights is None else b.weights for b in few])
     rows = Rows.standing_for(likelihood.family, data, weights)
+    start = _first_start(objective, few, rows)
+    others = [(k, value) for k in objective.loss.hypothesis.used for value in further_starts(likelihood, k, rows)]
+    return _best_tried(objective, start, others[:_MOST_TRIED]) if others else start
+
+
+def _best_tried(objective: LikelihoodObjective, start: Array, others: list[tuple[int, float]]) -> Array:
+    """Run Newton from the start, and from it with one predictor changed, and go on from the best maximum found."""
+    if objective.size > _TRIED_COEFFICIENTS:
+        return start
+    sample, starts = objective.sample(_TRIED_ROWS), [start]
+    for k, value in others:
+        span, levels = objective.loss.hypothesis.spans[k], [0.0] * len(objective.loss.held)
+        levels[k] = value
+        starts.append(start.copy())
+        starts[-1][span] = _projected(objective, levels, with_offset=False)[span]
+    runs = [(newton.minimise(sample, each, tolerance=1e-3, steps=40, rough=True), each) for each in starts]
+    best, origin = min(runs, key=lambda run: (not run[0].succeeded, np.nan_to_num(run[0].value, nan=np.inf)))
+    if not best.succeeded:
+        return start
+    # A point that has run towards a boundary would leave the solver on a plateau.
+    is_sound = objective.reach(best.point - origin) < 4 and np.isfinite(objective.evaluate(best.point, 0).value)
+    return best.point if is_sound else origin
+
+
+def _first_start(objective: LikelihoodObjective, few: Sequence[Batch], rows: Rows) -> Array:
+    likelihood = objective.loss.likelihood
     if likelihood.family.is_location and likelihood.link_names[0] == "identity" and 0 in objective.loss.hypothesis.used:
         return _regression_start(objective, few, rows, 0.0)
     constants = constant_predictors(likelihood, objective.loss.held, rows)[0]

@@ -40,6 +40,8 @@ skew_t = declare(
     about="Skewed noise with outliers (Azzalini's); nu = 0 is Student's t with tau degrees of freedom.",
     mean="where(tau > 1, mu + sigma*shift, nan)",
     variance="where(tau > 2, sigma**2*(tau/(tau - 2) - shift**2), where(tau > 1, inf, nan))",
+    log_cdf="log_skew_student_cdf(z, nu, tau)",
+    log_sf="log_skew_student_cdf(-z, -nu, tau)",
 )
 
 sinh_arcsinh = declare(
@@ -97,7 +99,8 @@ def _box_cox(name: str, log_density: str, law: str, *further: Parameter, about: 
         "positive",
         parameter("mu", "positive", "median", link="identity"),
         parameter("sigma", "positive", "1.2*average(abs(log(y/median)))"),
-        parameter("nu", "real", "0.01"),
+        # The cut-off puts a valley at nu = 0, and there may be a maximum on each side.
+        parameter("nu", "real", "0.5; -0.5"),
         *further,
         let={
             "ratio": "log(y/mu)",

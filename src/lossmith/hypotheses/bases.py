@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed, warn
 from lossmith.hypotheses.features import Scalar, Vector
+from lossmith.hypotheses.summaries import extent, quantiles, row_count, sum_of
 from lossmith.records import record
 from lossmith.tables.table import Table
 
@@ -36,10 +38,19 @@ class Polynomial(Vector):
         x = self.inner.values(table)
         if not self.centers:
             return np.array([x**k for k in range(1, self.degree + 1)]).T
-        rows = [np.zeros_like(x), np.full_like(x, self.first)]
-        for center, norm, last in zip(self.centers, self.norms, (0, *self.norms), strict=False):
-            rows.append(((x - center) * rows[-1] - last * rows[-2]) / norm)
-        return np.array(rows[2:]).T
+        return np.array(_recurrence(x, self.first, self.centers, self.norms)[1:]).T
+
+
+def _recurrence(x: Array, first: float, centers: Sequence[float], norms: Sequence[float]) -> list[Array]:
+    rows = [np.zeros_like(x), np.full_like(x, first)]
+    for center, norm, last in zip(centers, norms, (0, *norms), strict=False):
+        rows.append(((x - center) * rows[-1] - last * rows[-2]) / norm)
+    return rows[1:]
+
+
+def _moment(power: int, first: float, centers: Sequence[float], norms: Sequence[float], x: Array) -> float:
+    """The sum of x ** power times the square of the last polynomial."""
+    return float(x**power @ _recurrence(x, first, centers, norms)[-1] ** 2)
 
 
 def poly(table: Table, x: Scalar, degree: int = 1, raw: bool = False) -> Polynomial:
@@ -49,15 +60,11 @@ def poly(table: Table, x: Scalar, degree: int = 1, raw: bool = False) -> Polynom
     values = x.values(table)
     if len(np.unique(values[:1000])) <= degree and len(np.unique(values)) <= degree:
         raise InputError(f"poly of degree {degree} needs more distinct values of {listed(x.columns)}. Lower it.")
-    first = len(values) ** -0.5
-    older, newer = np.zeros_like(values), np.full_like(values, first)
-    centers, norms = list[float](), [0.0]
+    first, centers, norms = row_count(table) ** -0.5, list[float](), list[float]()
     for _ in range(degree):
-        centers.append(float(values @ newer**2))
-        following = (values - centers[-1]) * newer - norms[-1] * older
-        norms.append(float(np.linalg.norm(following)))
-        older, newer = newer, following / norms[-1]
-    return Polynomial(x, degree, first, tuple(centers), tuple(norms[1:]))
+        centers.append(sum_of(table, x, functools.partial(_moment, 1, first, centers[:], norms[:])))
+        norms.append(sum_of(table, x, functools.partial(_moment, 0, first, centers[:], [*norms, 1])) ** 0.5)
+    return Polynomial(x, degree, first, tuple(centers), tuple(norms))
 
 
 @record("b_spline")
@@ -99,15 +106,15 @@ def bs(
     upper_bound: float | None = None,
 ) -> Spline:
     require_whole("The degree of bs", degree, 0, MAX_DEGREE)
-    values = x.values(table)
-    low = float(values.min() if lower_bound is None else lower_bound)
-    high = float(values.max() if upper_bound is None else upper_bound)
+    least, most = extent(table, x)
+    low = least if lower_bound is None else float(lower_bound)
+    high = most if upper_bound is None else float(upper_bound)
     if df is not None:
         if knots is not None:
             raise InputError("Give bs either df or knots, not both.")
         require_whole("The df of bs", df, degree + include_intercept, MAX_SPLINE_COLUMNS)
         shares = np.linspace(0, 1, df - degree - include_intercept + 2)[1:-1]
-        knots = np.quantile(np.clip(values, low, high), shares).tolist()
+        knots = quantiles(table, x, shares, low, high).tolist() if len(shares) else []
     inner = sorted(map(float, knots or ()))
     if not low < high or any(not low <= knot <= high for knot in inner):
         raise InputError(f"bs needs {listed(x.columns)} to vary, and knots within its range, {low:g} to {high:g}.")

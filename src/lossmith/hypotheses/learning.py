@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from lossmith.hypotheses.features import (
 )
 from lossmith.hypotheses.formula import Source
 from lossmith.hypotheses.smooths import re, s, te
+from lossmith.hypotheses.summaries import extent, levels_present, row_count, sum_of
 from lossmith.tables.columns import Labels, Level, Matrix
 from lossmith.tables.table import Table
 
@@ -130,7 +132,7 @@ def _argument(node: ast.expr, wanted: str, table: Table) -> Any:
 
 def factor(table: Table, x: ast.expr, levels: Sequence[Level] | None = None, reference: Level | None = None) -> Factor:
     source = x.id if isinstance(x, ast.Name) else scalar(x, table)
-    present = labels_of(table, source).present
+    present = levels_present(table, source)
     ordered = present if levels is None else tuple(level for level in dict.fromkeys(levels) if level in present)
     if reference is not None:
         if reference not in ordered:
@@ -140,12 +142,15 @@ def factor(table: Table, x: ast.expr, levels: Sequence[Level] | None = None, ref
 
 
 def center(table: Table, x: Scalar) -> Standardised:
-    return Standardised(x, float(x.values(table).mean()), 1.0)
+    return Standardised(x, sum_of(table, x, np.sum) / row_count(table), 1.0)
 
 
 def scale(table: Table, x: Scalar) -> Standardised:
-    values = x.values(table)
-    return Standardised(x, float(values.mean()), float(values.std(ddof=1)) if np.ptp(values) else 1.0)
+    mean, (low, high) = center(table, x).center, extent(table, x)
+    if low == high:
+        return Standardised(x, mean, 1.0)
+    squares = sum_of(table, x, lambda values: np.sum((values - mean) ** 2))
+    return Standardised(x, mean, math.sqrt(squares / (row_count(table) - 1)))
 
 
 TRANSFORMS: dict[str, Callable[..., Any]] = {

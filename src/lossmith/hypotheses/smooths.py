@@ -13,9 +13,10 @@ import scipy.sparse
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed, unknown
 from lossmith.hypotheses.bases import require_whole
-from lossmith.hypotheses.features import Factor, Feature, Scalar, Vector, labels_of
+from lossmith.hypotheses.features import Factor, Feature, Scalar, Vector
 from lossmith.hypotheses.products import Fours
 from lossmith.hypotheses.splines import ORDER, Margin
+from lossmith.hypotheses.summaries import extent, levels_present
 from lossmith.records import record
 from lossmith.tables.table import Table
 
@@ -175,7 +176,7 @@ def te(
 def re(table: Table, group: ast.expr, *, by: Scalar | None = None) -> Groups:
     if not isinstance(group, ast.Name):
         raise InputError(f"re takes the name of a column of groups, not {ast.unparse(group)}. Make it a column first.")
-    levels = labels_of(table, group.id).present
+    levels = levels_present(table, group.id)
     if len(levels) < 2:
         raise InputError(f"re({group.id}) needs two groups or more, and every row is in {levels[0]!r}. Leave it out.")
     return Groups(Factor(group.id, levels), by)
@@ -189,7 +190,7 @@ def _for_each(inners: list[Scalar], option: str, value: Any) -> list[Any]:
 
 
 def _margin(table: Table, x: Scalar, size: int, period: float | None) -> Margin:
-    distinct = np.unique(x.values(table))
+    distinct = np.unique(np.append(x.values(table), extent(table, x)))
     if len(distinct) < 3:
         raise InputError(
             f"A smooth needs three distinct values or more, and {listed(x.columns)} has {len(distinct)}. "

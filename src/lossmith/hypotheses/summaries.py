@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.features import Scalar, labels_of
+from lossmith.hypotheses.features import Plain, Scalar, labels_of
 from lossmith.tables.columns import Labels, Level
 from lossmith.tables.partitioned import Surveyed, each_part
 from lossmith.tables.table import Table
@@ -24,7 +24,11 @@ def sum_of(table: Table, x: Scalar, function: Callable[[Array], float]) -> float
 
 
 def extent(table: Table, x: Scalar) -> tuple[float, float]:
-    ends = np.array(list(each_part(table, lambda part: ((values := x.values(part)).min(), values.max()))))
+    def of(part: Table) -> tuple[float, float]:
+        return (values := x.values(part)).min(), values.max()
+
+    # A survey has the rows at both ends of every column.
+    ends = np.array([of(table)] if isinstance(x, Plain) else list(each_part(table, of)))
     return float(ends.min()), float(ends.max())
 
 

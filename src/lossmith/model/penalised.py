@@ -25,6 +25,8 @@ from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.history import History
 from lossmith.tables.batches import Batches
 from lossmith.tables.folds import folds
+from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.partitions import needs_memory
 
 # The weakest strength of a lasso's path, as a share of the strongest: with more rows than columns, and with fewer.
 _TALL_RANGE, _WIDE_RANGE = 1e-4, 1e-3
@@ -52,6 +54,9 @@ def fit_penalised(problem: Problem) -> Model:
         raise InputError(
             "The model has only intercepts, which are never penalised. Add terms, or leave out the penalty."
         )
+    is_validated = penalty.choose in ("cv", "1se") and not isinstance(penalty.strength, float)
+    if is_validated and isinstance(problem.table, Surveyed):
+        raise needs_memory("Cross-validating a penalty, unlike choose='bic' or a given strength,")
     setup = set_up_penalty(problem, penalty)
     walker = Walker(setup, setup.batches)
     rungs, strengths = _strengths(walker)
@@ -59,7 +64,7 @@ def fit_penalised(problem: Problem) -> Model:
     if not stops and len(strengths) > 1:
         raise _no_optimum(problem, strengths[0])
     held_out = np.full((penalty.folds, len(stops)), np.nan), np.ones(penalty.folds)
-    if len(strengths) > 1 and penalty.choose in ("cv", "1se"):
+    if is_validated:
         held_out = _cross_validate(problem, setup, rungs, strengths[: len(stops)])
     path = _path(walker, strengths[: len(stops)], stops, *held_out) if stops else None
     if path is None or (best := walker.polished(path.strength, stops[path.chosen])) is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -11,7 +10,6 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.hypotheses.design import normal_equations
 from lossmith.hypotheses.encoder import MAX_COEFFICIENTS
 from lossmith.model.kinks import find_corners, typical_widths, with_widths
 from lossmith.model.objective import LikelihoodObjective
@@ -55,17 +53,8 @@ class Walker:
         self._work_on(setup.is_intercept if self.is_screened else setup.usable)
 
     def gradient(self) -> Array:
-        """In all the coefficients. The predictors come from the working ones, since the rest are zero."""
-        loss, point, used = self.objective.loss, self.point[self.working], self.setup.loss.hypothesis.used
-
-        def pulled_back(narrow: Batch, whole: Batch) -> Array:
-            scores = loss.by_row(point, 1, narrow)[1]
-            pull = functools.partial(
-                normal_equations, weights=None, coefficients=None, gram=False, compiled=loss.compiled
-            )
-            return np.concatenate([pull(whole.designs[slot], target=scores[k])[1] for k, slot in used.items()])
-
-        return np.sum(list(map(pulled_back, self.objective.batches.batches, self.whole.batches.batches)), axis=0)
+        """In all the coefficients, working or not."""
+        return with_widths(self.whole, self.corners, self.widths).evaluate(self.point, 1).gradient
 
     def weights(self, strength: float) -> Weights:
         per_row, total = self.setup.per_row_at(self.point), strength * self.whole.weight

@@ -191,17 +191,16 @@ def _applied(columns: tuple[Columns, ...], batch: Batch) -> Batch:
 def _units(objective: LikelihoodObjective, null: Array) -> dict[int, float]:
     """1 for a predictor without units; otherwise what its score says, which for a Gaussian mean is the sd of y."""
     likelihood = objective.loss.likelihood
+    if all(likelihood.unit_free[k] for k in likelihood.free):
+        return dict.fromkeys(likelihood.free, 1.0)
+    squares = objective.batches.total(functools.partial(_squared_scores, objective.loss, null)) / objective.weight
+    pairs = zip(likelihood.free, squares.tolist(), strict=True)
+    return {k: 1.0 if likelihood.unit_free[k] or not square else square**-0.5 for k, square in pairs}
 
-    def squares(k: int, batch: Batch) -> float:
-        scores = objective.loss.by_row(null, 1, batch)[1][k]
-        return float(scores @ (scores if batch.weights is None else scores / batch.weights))
 
-    return {
-        k: 1.0
-        if likelihood.unit_free[k]
-        else (objective.batches.total(functools.partial(squares, k)) / objective.weight or 1) ** -0.5
-        for k in likelihood.free
-    }
+def _squared_scores(loss: RowLoss, point: Array, batch: Batch) -> Array:
+    scores = np.array(list(loss.by_row(point, 1, batch)[1].values()))
+    return (scores**2 / (1 if batch.weights is None else batch.weights)).sum(axis=1)
 
 
 def _columns(batches: Batches[Batch], slot: int, has_intercept: bool, penalty: Penalty) -> Columns:

@@ -5,13 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from lossmith.algebra.domains import domain_named
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed
 from lossmith.families.family import Family
@@ -22,7 +18,10 @@ from lossmith.hypotheses.formula import Terms, responses_of, terms_of
 from lossmith.hypotheses.learning import columns_used
 from lossmith.model.inputs import Inputs, learn_responses, learn_sources, source_of
 from lossmith.model.recipe import Recipe
+from lossmith.model.usable import complete_rows
 from lossmith.tables.batches import Batches
+from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.partitions import PartitionedBatches
 from lossmith.tables.table import Table
 
 
@@ -115,7 +114,7 @@ def prepare(recipe: Recipe, table: Table) -> Problem:
         tuple(None if isinstance(setting, str) else setting for setting in settings),
         tuple(distinct.index(terms[setting]) if isinstance(setting, str) else None for setting in settings),
         encoders,
-        Batches([encode(table, family, inputs, encoders)]),
+        encode_all(table, family, inputs, encoders),
         table,
         notes,
     )
@@ -127,27 +126,13 @@ def encode(table: Table, family: Family, inputs: Inputs, encoders: tuple[Encoder
     return Batch(data, inputs.weights(table), inputs.offset(table), designs)
 
 
-def complete_rows(recipe: Recipe, table: Table, columns: list[str]) -> tuple[Table, tuple[str, ...]]:
-    """The rows that have a value in all these columns and a weight above zero, and a note on the gaps."""
-    if not table.rows:
-        raise InputError("The table has no rows.")
-    unbounded = [str(recipe.sources[k.name]) for k in recipe.family.known if domain_named(k.domain).allows_infinity]
-    gaps = table.missing(dict.fromkeys(columns), may_be_infinite=unbounded)
-    notes: tuple[str, ...] = ()
-    if gaps:
-        missing = functools.reduce(operator.or_, gaps.values())
-        counts = ", ".join(f"{name!r} in {int(mask.sum())}" for name, mask in list(gaps.items())[:8])
-        if missing.all():
-            raise InputError(f"Every row has a missing value ({counts}). Leave out the emptiest columns.")
-        notes = (f"Dropped {int(missing.sum())} of {table.rows} rows for missing values ({counts}).",)
-        table = table.take(~missing)
-    if "weights" in recipe.sources:
-        source = learn_sources({"weights": recipe.sources["weights"]}, table)
-        weights = np.asarray(Inputs((), (), source).weights(table))
-        if not weights.any():
-            raise InputError(f"The weights ({recipe.sources['weights']!r}) are all zero, so no row counts.")
-        table = table if weights.all() else table.take(weights > 0)
-    return table, notes
+def encode_all(table: Table, family: Family, inputs: Inputs, encoders: tuple[Encoder, ...]) -> Batches[Batch]:
+    """The rows of the table or, where that is a survey, of all the parts that it stands for."""
+    encoded = functools.partial(encode, family=family, inputs=inputs, encoders=encoders)
+    if not isinstance(table, Surveyed):
+        return Batches([encoded(table)])
+    size = (table.tally.rows, table.tally.weight)
+    return PartitionedBatches(table.parts.map(encoded), Batches([encoded(table.sampled)]), size)
 
 
 def _refuse_misuse(recipe: Recipe, family: Family, inputs: Inputs, formulas: list[Terms]) -> None:

@@ -82,7 +82,7 @@ def scaling_power(objective: LikelihoodObjective, null: Array, unit: float) -> f
     if not has_scale(objective.loss):
         return None
     batch, scale = (
-        objective.batches.sample(200).batches[0],
+        objective.batches.sample(200).first,
         np.arange(len(null)) == objective.loss.hypothesis.spans[1].start,
     )
     jitter = 0.01 * unit * np.cos(np.arange(batch.rows))

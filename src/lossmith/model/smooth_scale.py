@@ -7,11 +7,14 @@ of the scale in its curvature. Without it, a flexible mean would shrink the scal
 from __future__ import annotations
 
 import functools
+from typing import cast
 
 import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.hypotheses.design import CHUNK_CELLS
+from lossmith.hypotheses.grouped import Grouped
+from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
 from lossmith.model.scale import curvature_power
 from lossmith.model.smooth_setup import SmoothSetup
@@ -36,15 +39,15 @@ def scale_tilt(setup: SmoothSetup, sample: Batches[Batch], point: Array, degrees
         shares = np.zeros(len(raw))
         shares[hypothesis.spans[1]] = hypothesis.grams[hypothesis.used[1]][0]
     else:
-        shares = objective.raw.batches.total(functools.partial(_by_leverage, setup, raw, arrow))
+        mixing = objective.mixing[hypothesis.spans[0]] @ np.eye(len(arrow.covariance))
+        shares = objective.raw.batches.total(functools.partial(_by_leverage, objective.raw.loss, raw, mixing, arrow))
     return objective.pulled_back(slope * shares / shares[hypothesis.spans[1].start])
 
 
-def _by_leverage(setup: SmoothSetup, raw: Array, arrow: Arrow, batch: Batch) -> Array:
+def _by_leverage(loss: RowLoss, raw: Array, mixing: Array, arrow: Arrow, batch: Batch) -> Array:
     """The scale's columns, summed over rows in proportion to their leverage on the mean."""
-    hypothesis, loss = setup.hypothesis, setup.objective.raw.loss
+    hypothesis = cast(Grouped, loss.hypothesis)
     curvatures, design = np.abs(loss.by_row(raw, 2, batch)[2][0, 0]), batch.designs[hypothesis.used[0]]
-    mixing = setup.objective.mixing[hypothesis.spans[0]] @ np.eye(len(arrow.covariance))
     runs = [(run, batch.designs[index].blocks[0]) for run, (k, index) in enumerate(hypothesis.runs) if k == 0]
     sweep = hypothesis.sweep(raw, batch.designs, (), loss.compiled)
     for rows in chunks(slice(0, batch.rows), max(CHUNK_CELLS // len(arrow.covariance), 256)):

@@ -16,7 +16,7 @@ from lossmith.model import diagnosis, smooth_kinks
 from lossmith.model.assembly import assemble
 from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.kinks import find_corners
-from lossmith.model.problem import Problem, encode
+from lossmith.model.problem import Problem, encode, encode_all
 from lossmith.model.smooth_posterior import describe
 from lossmith.model.smooth_scale import scale_tilt
 from lossmith.model.smooth_setup import SmoothSetup, set_up_smooths
@@ -27,7 +27,7 @@ from lossmith.solvers.arrow import Arrow
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Solution, Stop
 from lossmith.solvers.smoothness import Posterior, Priors
-from lossmith.tables.batches import Batches
+from lossmith.tables.partitioned import Surveyed
 
 _SAMPLE_ROWS, _CHECKED_ROWS, _POOLED = 3_000, 10_000, 5
 # The curvature of a kinked loss is itself an estimate, so strengths that rest on it need not be settled finely.
@@ -47,8 +47,8 @@ def fit_smooths(problem: Problem) -> Model:
         encoders = _grown(setup, solution.point) if solution.succeeded else problem.encoders
         if encoders == problem.encoders:
             return _finish(setup, posterior, solution)
-        batch = encode(problem.table, problem.family, problem.inputs, encoders)
-        problem = dataclasses.replace(problem, encoders=encoders, batches=Batches([batch]))
+        batches = encode_all(problem.table, problem.family, problem.inputs, encoders)
+        problem = dataclasses.replace(problem, encoders=encoders, batches=batches)
 
 
 def _refuse_single_rows(problem: Problem) -> None:
@@ -114,7 +114,7 @@ def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:
     )
     if not growing:
         return problem.encoders
-    table = problem.table
+    table = problem.table.sampled if isinstance(problem.table, Surveyed) else problem.table
     if table.rows > _CHECKED_ROWS:
         table = table.take(np.sort(np.random.default_rng(0).choice(table.rows, _CHECKED_ROWS, replace=False)))
     batch = setup.layout(encode(table, problem.family, problem.inputs, problem.encoders))

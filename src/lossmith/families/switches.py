@@ -50,7 +50,9 @@ def powers(family: Family) -> tuple[sympy.Pow, ...]:
 
 
 def _moves_by_row(family: Family, expression: sympy.Expr) -> bool:
-    return expression.has(*family.data_symbols) and expression.has(*(p.symbol for p in family.parameters))
+    """Whether it is in a row's data and the parameters, and in nothing else, such as the variable of an integral."""
+    used, data, parameters = expression.free_symbols, set(family.data_symbols), {p.symbol for p in family.parameters}
+    return bool(used & data and used & parameters) and used <= data | parameters
 
 
 def _bare(expression: sympy.Expr) -> tuple[sympy.Expr, int]:

@@ -82,13 +82,15 @@ def _examine(probe: Probe, switch: Switch) -> tuple[bool, set[int]]:
     here, below, above = (each.derivatives(1) for each in (probe, on.moved(k, -aside), on.moved(k, aside)))
     inside = np.isfinite(below.loss) & np.isfinite(above.loss)
     # Where the loss is infinite on one side, the switch is an end of the support.
-    if not arrived.any() or (arrived & np.isfinite(here.loss) & ~inside).mean() > 0.1 * arrived.mean():
+    if not (arrived & inside).any() or (arrived & np.isfinite(here.loss) & ~inside).mean() > 0.1 * arrived.mean():
         return False, set()
     rows = arrived & inside
     bases = ((_base(on, j), _base(on.moved(k, typical), j) + _base(on.moved(k, -typical), j)) for j in _powers(probe))
-    if zeros := {j for j, (at, away) in enumerate(bases) if rows.any() and (at < 1e-6 * away)[rows].all()}:
+    if zeros := {j for j, (at, away) in enumerate(bases) if (at < 1e-6 * away)[rows].all()}:
         return True, zeros
-    if np.mean(np.abs(above.loss - below.loss)[rows] > _NOTICEABLE * (1 + np.abs(above.loss[rows]))) > 0.1:
+    # A true jump is the same over a wider gap, where a steep or sharply curved loss would show a larger one.
+    lower, higher = on.moved(k, -10 * aside).derivatives(1), on.moved(k, 10 * aside).derivatives(1)
+    if np.mean(_jumps(above.loss - below.loss, higher.loss - lower.loss, 1 + np.abs(above.loss))[rows]) > 0.1:
         raise InputError(
             f"The {likelihood.family.name} density jumps at a point that moves with "
             f"{likelihood.family.parameters[k].name}, so every row puts a step in the likelihood and no search can "
@@ -96,7 +98,12 @@ def _examine(probe: Probe, switch: Switch) -> tuple[bool, set[int]]:
         )
     slopes = np.abs(on.moved(k, typical).derivatives(1).gradient[k]) + np.abs(here.gradient[k])
     slopes = np.fmax(slopes, np.abs(on.moved(k, -typical).derivatives(1).gradient[k]))
-    return bool((np.abs(above.gradient[k] - below.gradient[k]) > _NOTICEABLE * slopes)[rows].any()), set()
+    changes = above.gradient[k] - below.gradient[k], higher.gradient[k] - lower.gradient[k]
+    return bool(_jumps(*changes, slopes)[rows].any()), set()
+
+
+def _jumps(change: Array, wider_change: Array, usual: Array) -> Array:
+    return (np.abs(change) > _NOTICEABLE * usual) & (np.abs(wider_change - change) < 0.1 * np.abs(change))
 
 
 def _powers(probe: Probe) -> range:

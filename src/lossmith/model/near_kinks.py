@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +14,18 @@ from lossmith.arrays import Array
 from lossmith.hypotheses.design import Design, Ones
 from lossmith.model.kink_information import spread_directions
 from lossmith.model.kinks import ASIDE, probes_of
-from lossmith.model.objective import LikelihoodObjective
+from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.probe import Pair, Probe, Switch, over_pieces
 from lossmith.model.problem import Batch
 from lossmith.solvers.absolute import Minimum, Pieces
-from lossmith.tables.batches import add
+from lossmith.tables.batches import Batches, add
+from lossmith.tables.partitions import PartitionedBatches, needs_memory
 
 # Rows whose fitted value is within this many standard errors of a kink are near it.
 _RADIUS = 0.7
 _SPARSE_FROM_COEFFICIENTS = 60
+# The most that is brought into memory from rows that are streamed or on a cluster.
+_MOST_GATHERED_CELLS = 30_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,27 +49,40 @@ class RowKinks:
                 for kink, k in pivots.items()
             }
         if self.covariance is None or widening > 2**12:
-            return NearRows(objective, objective.batches.total(lambda batch: [batch]), typical)
+            return NearRows(objective, _gathered(objective.batches, lambda batch: batch), typical)
         spans = objective.loss.hypothesis.spans
         moving = {k: spans[k] for kink in self.kinks for k in kink.moving}
         directions = {k: _RADIUS * widening * spread_directions(self.covariance[s, s], 8) for k, s in moving.items()}
-        split = objective.batches.map(functools.partial(self._split, point, directions))
-        near = split.total(lambda batch: [batch.near])  # type: ignore[attr-defined]
+        split = objective.batches.map(functools.partial(_split, objective.loss, self.kinks, point, directions))
+        near = _gathered(split, lambda batch: batch.near)
         return NearRows(objective, near, typical, LikelihoodObjective(objective.loss, split), self.metric)
 
-    def _split(self, point: Array, directions: dict[int, Array], batch: Batch) -> Batch:
-        def near(probe: Probe) -> list[Array]:
-            variances = {k: probe.squared_moves(k, steps).sum(axis=0) for k, steps in directions.items()}
-            found = np.zeros(probe.batch.rows, dtype=bool)
-            for value, slopes in map(probe.switch, self.kinks):
-                variance = sum(slope**2 * variances[k] for k, slope in slopes.items())
-                found |= value**2 <= variance
-            return [found]
 
-        rows = np.flatnonzero(np.concatenate(over_pieces(self.objective.loss, point, near, batch)))
-        weights = np.ones(batch.rows) if batch.weights is None else batch.weights.copy()
-        weights[rows] = 0
-        return _FarRows(batch.data, weights, batch.offset, batch.designs, batch.take(rows))
+def _split(loss: RowLoss, kinks: tuple[Switch, ...], point: Array, directions: dict[int, Array], batch: Batch) -> Batch:
+    def near(probe: Probe) -> list[Array]:
+        variances = {k: probe.squared_moves(k, steps).sum(axis=0) for k, steps in directions.items()}
+        found = np.zeros(probe.batch.rows, dtype=bool)
+        for value, slopes in map(probe.switch, kinks):
+            found |= value**2 <= sum(slope**2 * variances[k] for k, slope in slopes.items())
+        return [found]
+
+    rows = np.flatnonzero(np.concatenate(over_pieces(loss, point, near, batch)))
+    weights = np.ones(batch.rows) if batch.weights is None else batch.weights.copy()
+    weights[rows] = 0
+    return _FarRows(batch.data, weights, batch.offset, batch.designs, batch.take(rows))
+
+
+def _gathered(batches: Batches[Batch], pick: Callable[[Any], Batch]) -> list[Batch]:
+    """What `pick` takes from each batch, in memory."""
+    if not isinstance(batches, PartitionedBatches):
+        return batches.total(lambda batch: [pick(batch)])
+    picked, cells = [], 0
+    for batch in batches.parts.each(pick):
+        picked.append(batch)
+        cells += batch.rows * sum(design.cells_per_row + 10 for design in batch.designs)
+        if cells > _MOST_GATHERED_CELLS:
+            raise needs_memory("So many rows lie on or near the kink, as with a tied response, that an exact fit")
+    return picked
 
 
 @dataclass(frozen=True, eq=False)

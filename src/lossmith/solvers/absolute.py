@@ -91,8 +91,8 @@ def on_face(pieces: Pieces, near: Minimum) -> Minimum | None:
     whole = np.asarray((pieces.slopes**2).sum(axis=0)) / pieces.typical + np.abs(pieces.hessian.diagonal())
     lengths = (slopes**2) @ (1 / np.where(whole > 0, whole, 1))
     stiffness = 1e6 * np.maximum(1 - signs[rows] ** 2, 1e-3) / np.where(lengths > 0, lengths, 1)
-    curvature = Curvature(pieces.hessian + gram(slopes, stiffness))
-    if curvature.downhill() is not None:
+    matrix = pieces.hessian + gram(slopes, stiffness)
+    if not np.isfinite(matrix).all() or (curvature := Curvature(matrix)).downhill() is not None:
         return None
     for _ in range(3):
         force = pieces.gradient + pieces.hessian @ step + signs @ pieces.slopes

@@ -16,6 +16,7 @@ import lossmith as ls
 from lossmith.model.storage import FORMAT
 
 FOLDER = Path(__file__).with_name(f"format{FORMAT}")
+GUMBEL = "-log(sigma) - (y - mu)/sigma - exp(-(y - mu)/sigma)"
 
 
 def rows(count, seed):
@@ -60,6 +61,13 @@ KINDS = {
     "ordinal": lambda: fit("C(grade, levels=['a', 'b', 'c']) ~ z", "ordinal"),
     "quantile": lambda: fit("y ~ x", "asymmetric_laplace", quantile=0.8),
     "classes": lambda: fit("grade ~ z", "categorical"),
+    "own": lambda: fit("y ~ x", ls.family_from_log_density(GUMBEL, parameters={"mu": "real", "sigma": "positive"})),
+    "from_loss": lambda: fit("y ~ x", ls.family_from_loss("log(cosh(y - mu))")),
+    "mixture": lambda: fit("twin ~ 1", ls.mixture("gaussian", components=2)),
+    "multivariate": lambda: fit("y + twin ~ x", "multivariate_gaussian"),
+    "dirichlet": lambda: fit("I(1 / (1 + amount)) + I(amount / (1 + amount)) ~ x", "dirichlet"),
+    "lasso": lambda: fit("y ~ x + z + group", penalty=ls.Lasso(0.05)),
+    "firth": lambda: fit("seen ~ z", "bernoulli", penalty="firth"),
     "smooths": lambda: fit("y ~ s(x, k=6) + re(group)"),
 }
 

@@ -102,7 +102,7 @@ class Rows:
     truncate_below: Annotated[str | None, option("Rows", "LIMIT", "Only responses above this were kept.")] = None
     truncate_above: Annotated[str | None, option("Rows", "LIMIT", "Only responses up to this were kept.")] = None
 
-    def arguments(self, columns: Any) -> dict[str, float | str]:
+    def arguments(self, columns: Any) -> dict[str, Any]:
         """A column's name, such as 2024, is not taken for a number."""
         return {
             name: text if text in columns else number_or_text(text) for name, text in given_only(**vars(self)).items()
@@ -130,4 +130,5 @@ class Reading:
 
         marks = {"point": ".", "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
         named = given_only(separator=self.separator, decimal=self.decimal)
-        return File(path, **vars(self) | {name: marks.get(text, text) for name, text in named.items()})
+        options: dict[str, Any] = vars(self) | {name: marks.get(text, text) for name, text in named.items()}
+        return File(path, **options)

@@ -23,6 +23,9 @@ class Predictions:
         float | None, option("Output", "LEVEL", "An interval for a new response, with the fit's uncertainty: 0.9.")
     ] = None
     parameters: Annotated[bool, switch("Output", "--parameters", "Each parameter of the family.")] = False
+    membership: Annotated[
+        bool, switch("Output", "--membership", "For a mixture, each component's probability given the response.")
+    ] = False
 
     def columns(self, fitted: "ls.Fit", table: "Table") -> dict[str, Any]:
         distribution = fitted.distribution(table)
@@ -36,7 +39,11 @@ class Predictions:
         if self.interval is not None:
             for name, values in zip(("lower", "upper"), fitted.interval(table, self.interval), strict=True):
                 columns |= _by_response(fitted, name, values)
-        return columns | (distribution.parameters if self.parameters else {})
+        if self.parameters:
+            columns |= distribution.parameters
+        if self.membership:
+            columns |= {f"component_{k}": shares for k, shares in enumerate(fitted.membership(table).T, start=1)}
+        return columns
 
 
 def _name_of_mean(fitted: "ls.Fit") -> str:
@@ -99,13 +106,13 @@ def _batches(fitted: "ls.Fit", reader: "Reader", wanted: Predictions, kept: list
     """Where the output is `typed`, the model's numeric columns are copied as numbers and not as the file's text."""
     import pyarrow as pa
 
-    predictors = reader.wanted.predictors
-    used = [name for name in predictors if name in reader.columns]
-    for cells, table in reader.batches(list(dict.fromkeys([*kept, *used]))):
+    numeric = set(reader.wanted.numbers if typed else ())
+    named = [name for name in reader.columns if name in reader.wanted.names]
+    for cells, table in reader.batches(list(dict.fromkeys([*kept, *named]))):
         predicted = wanted.columns(fitted, table)
         columns = {name: cells[name] for name in kept}
-        for name in set(kept).intersection(used).difference(reader.wanted.levels) if typed else ():
-            if pa.types.is_string(cells[name].type) and name not in reader.wanted.dates:
+        for name in set(kept).intersection(numeric):
+            if pa.types.is_string(cells[name].type):
                 columns[name] = pa.array(table.numbers(name).values, from_pandas=True)
         for name, values in predicted.items():
             while name in columns:

@@ -64,7 +64,7 @@ def decode(data: Any, place: str = "model", depth: int = 0) -> Any:
         case {"@": "array", "dtype": str(dtype), "shape": list(shape), "order": "C" | "F" as order, "values": values}:
             return _decode_array(values, dtype, shape, order, place)
         case {"@": str(tag), **fields} if tag in RECORDS:
-            decoded = {name: decode(item, f"{place}.{name:.40}", depth + 1) for name, item in fields.items()}
+            decoded = {str(name): decode(item, f"{place}.{name!s:.40}", depth + 1) for name, item in fields.items()}
             return _record(RECORDS[tag], decoded, place)
     raise Malformed(f"{place} is of a kind that this version does not know ({data.get('@')!r:.40})")
 
@@ -78,7 +78,7 @@ def _encode_array(array: Array) -> dict[str, Any]:
     order: Any = "F" if np.isfortran(array) else "C"
     cells = array.ravel(order)
     if cells.size <= _MOST_LISTED and np.isfinite(cells).all():
-        values = cells.tolist()
+        values: Any = cells.tolist()
     else:
         values = base64.b64encode(cells.astype(cells.dtype.newbyteorder("<"), copy=False).data).decode()
     return {"@": "array", "dtype": array.dtype.name, "shape": list(array.shape), "order": order, "values": values}

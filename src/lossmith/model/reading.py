@@ -18,12 +18,15 @@ def wanted_by(model: Model, scored: bool = False) -> Wanted:
     parts = list(records_in((model.predictors, model.inputs)))
     levels: dict[str, tuple[Level, ...]] = {part.name: (part.level,) for part in parts if isinstance(part, Matches)}
     levels |= {part.source: part.levels for part in parts if isinstance(part, Factor) and isinstance(part.source, str)}
-    numbers = [part.name for part in parts if isinstance(part, Plain)]
-    names = dict.fromkeys([*model.predictors.columns, *levels, *numbers])
-    factors = {name: known for name, known in levels.items() if name not in numbers}
-    predictors = (*model.predictors.columns, *model.inputs.columns(model.inputs.sources))
-    dates = tuple(part.name for part in parts if isinstance(part, Plain) and part.is_date)
-    return Wanted(tuple(names), levels=factors, dates=dates, predictors=() if scored else predictors)
+    plain = {part.name: part for part in parts if isinstance(part, Plain)}
+    known = ["offset", *(each.name for each in model.family.predictive.known)]
+    predictors = (*model.predictors.columns, *model.inputs.columns(known))
+    return Wanted(
+        tuple(dict.fromkeys([*model.predictors.columns, *levels, *plain])),
+        levels={name: found for name, found in levels.items() if name not in plain},
+        numbers=tuple(name for name in predictors if name in plain and not plain[name].is_date),
+        predictors=() if scored else predictors,
+    )
 
 
 def records_in(value: Any) -> Iterator[Any]:

@@ -17,12 +17,15 @@ _EVERY_COLUMN = re.compile(r"(?<![\w.])\.(?![\w.])")
 
 @dataclass(frozen=True)
 class Wanted:
-    """`names` may hold words that are not columns. The rest is known where a fitted model is to predict."""
+    """`names` may hold words that are not columns. The rest is known from a fitted model.
+
+    Of its `predictors`, it takes those in `numbers` as such. Where they are given, every row is to be predicted.
+    """
 
     names: tuple[str, ...] = ()
     every_column: bool = False
     levels: Mapping[str, tuple[Level, ...]] = field(default_factory=dict)
-    dates: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
     predictors: tuple[str, ...] = ()
 
     @cached_property

@@ -73,6 +73,12 @@ def test_fit_prints_what_python_does(run):
         ("--family=t --nu=4 --set=sigma=~g", {"family": "student_t", "nu": 4, "sigma": "~ g"}),
         ("--link=log --link=sigma=softplus", {"link": {"mu": "log", "sigma": "softplus"}}),
         ("--family=gamma --weights=w --offset=log(w)", {"family": "gamma", "weights": "w", "offset": "log(w)"}),
+        ("--family=weibull --event=seen --truncate-below=0.1", {"family": "weibull", "event": "seen", "truncate_below": 0.1}),
+        ("--family=quantile --quantile=0.8", {"family": "asymmetric_laplace", "quantile": 0.8}),
+        ("--loss=abs(y-mu)", {"family": "laplace"}),
+        ("--log-density=-y/mu-log(mu) --support=positive --parameter=mu=positive", {"family": "exponential"}),
+        ("--penalty=elastic_net --strength=0.1 --l1-ratio=0.3", {"penalty": ls.ElasticNet(0.1, 0.3)}),
+        ("--solver=gradient_descent --learning-rate=0.5", {"solver": ls.GradientDescent(0.5)}),
     ],
 )
 def test_flags_are_the_options_of_fit(flags, options, as_json):
@@ -86,6 +92,35 @@ def test_errors_choose_the_standard_errors(as_json):
     fit = ls.fit("y ~ x", ROWS)
     for flag, errors in [("--errors=HC3", fit.std_errors("HC3")), ("--cluster=W", fit.std_errors(cluster="w"))]:
         assert as_json("fit", "rows.csv", "y ~ x", flag)["std_errors"]["mu"] == pytest.approx(errors["mu"])
+
+
+def test_a_curve_whose_parameter_is_spelled_like_a_column(as_json):
+    found = as_json("fit", "rows.csv", "y ~ a * exp(W * x)", "--start", "a,W=0.1", "--bounds", "W=:5")
+    expected = ls.fit_curve("y ~ a * exp(W * x)", ROWS, {"a": 1, "W": 0.1})
+    assert found["coefficients"]["mu"] == pytest.approx(expected.coefficients["mu"])
+
+
+def test_a_mixture_and_its_membership(run, as_json):
+    pd.DataFrame({"y": np.random.default_rng(0).normal([0, 9] * 20)}).to_csv("two.csv", index=False)
+    run("fit", "two.csv", "y ~ 1", "--components", "2", "--save", "model.json")
+    found = as_json("predict", "model.json", "two.csv", "--membership")
+    assert [round(row["component_2"]) for row in found] == [0, 1] * 20
+
+
+def test_several_responses_have_a_column_each(run, as_json):
+    run("fit", "rows.csv", "y + w ~ x", "--family", "multivariate_gaussian", "--save", "model.json")
+    first = as_json("predict", "model.json", "rows.csv", "--keep=", "--quantiles=0.5")[0]
+    mean = ls.fit("w ~ x", ROWS).predict()[0]
+    assert list(first) == ["mean_y", "mean_w", "q0.5_y", "q0.5_w"]
+    assert (first["mean_w"], first["q0.5_w"]) == pytest.approx((mean, mean))
+
+
+@pytest.mark.slow
+def test_reports(run, saved, tmp_path):
+    run("fit", "rows.csv", "y ~ x", "--test=0.3", "--report=fit.html")
+    run("evaluate", "model.json", "rows.csv", "--report=evaluate.html")
+    run("compare", "rows.csv", "y ~ x", "--family=gamma", "--folds=2", "--report=compare.html")
+    assert [path.read_text(encoding="utf-8").count("</html>") for path in tmp_path.glob("*.html")] == [1, 1, 1]
 
 
 def test_held_out_rows_are_scored_beside_the_training_rows(run, as_json):

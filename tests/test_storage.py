@@ -26,6 +26,7 @@ SAVED = Path(__file__).with_name("saved")
 MAKE = runpy.run_path(str(SAVED / "make.py"))
 FILES = sorted(SAVED.glob("format*/*.json"))
 NEW = MAKE["new_rows"]()
+NEVER_IN_A_MODEL = {"rounded_family"}
 predictions = MAKE["predictions"]
 
 
@@ -104,12 +105,15 @@ def test_an_exact_fit_with_its_infinities_is_strict_json(tmp_path):
     assert ls.load(tmp_path / "model.json").log_likelihood == np.inf
 
 
-def test_every_record_is_known_at_load(root):
+def test_every_record_is_known_at_load_and_has_a_saved_example(root):
     source = "".join(path.read_text(encoding="utf-8") for path in (root / "src").rglob("*.py"))
     tags = re.findall(r'^@record\("(\w+)"\)', source, re.MULTILINE)
     script = "import sys, lossmith as ls; ls.load(sys.argv[1]); print(*ls.records.RECORDS)"
     known = subprocess.run([sys.executable, "-c", script, FILES[0]], capture_output=True, text=True).stdout.split()
-    assert sorted(known) == sorted(tags)
+    assert len(set(tags)) == len(tags)
+    assert set(tags) - set(known) <= NEVER_IN_A_MODEL
+    saved = set(re.findall(r'"@": "(\w+)"', "".join(path.read_text() for path in FILES)))
+    assert set(tags) - saved <= NEVER_IN_A_MODEL, "add a kind to tests/saved/make.py, and run it"
     assert not {"dict", "array", "float"} & set(tags)
 
 

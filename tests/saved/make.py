@@ -67,6 +67,11 @@ KINDS = {
     "multivariate": lambda: fit("y + twin ~ x", "multivariate_gaussian"),
     "dirichlet": lambda: fit("I(1 / (1 + amount)) + I(amount / (1 + amount)) ~ x", "dirichlet"),
     "lasso": lambda: fit("y ~ x + z + group", penalty=ls.Lasso(0.05)),
+    "ridge": lambda: fit("y ~ x + z", penalty=ls.Ridge([0.1, 0.01], choose="aic")),
+    "elastic_net": lambda: fit("y ~ x + z", penalty=ls.ElasticNet(0.05)),
+    "descent": lambda: fit("y ~ z", solver=ls.GradientDescent()),
+    "adam": lambda: fit("y ~ z", solver=ls.Adam(steps=50)),
+    "curve": lambda: fit("amount ~ a * exp(b * x)", "gamma", start={"a": 1, "b": 0.1}, bounds={"b": (0, None)}),
     "firth": lambda: fit("seen ~ z", "bernoulli", penalty="firth"),
     "smooths": lambda: fit("y ~ s(x, k=6) + re(group)"),
 }

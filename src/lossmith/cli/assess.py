@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import lossmith as ls
+from lossmith.cli.modelling import Curve, Penalised
 from lossmith.cli.options import (
     File,
     Formula,
@@ -63,6 +64,8 @@ def compare(
     level: Level = None,
     save: Annotated[str | None, option("Results", "PATH", "Save the chosen model, fitted to all rows.")] = None,
     report: Report = None,
+    penalised: Penalised,
+    curve: Curve,
     reading: Reading,
     as_json: AsJson = False,
 ) -> None:
@@ -71,7 +74,8 @@ def compare(
     from lossmith.tables.table import as_table
     from lossmith.tables.wanted import named_in
 
-    options = parameters.arguments() | given_only(folds=folds, group=group, time=time, seed=seed, level=level)
+    options = parameters.arguments() | curve.arguments() | given_only(penalty=penalised.chosen())
+    options |= given_only(folds=folds, group=group, time=time, seed=seed, level=level)
     table = as_table(reading.source(file), named_in(formula, versus, options, vars(rows)))
     formulas = [formula, *versus] if versus else formula
     ranking = ls.compare(formulas, table, items(families) or None, **options | rows.arguments(table))

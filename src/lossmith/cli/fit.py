@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import lossmith as ls
-from lossmith.cli.modelling import Curve, Noise, Own, Penalised
+from lossmith.cli.modelling import Curve, Noise, Own, Penalised, Solving
 from lossmith.cli.options import File, Formula, Parameters, Reading, Rows, given_only, option, require_outputs
 from lossmith.cli.output import AsJson, show, show_json
 from lossmith.errors import InputError
@@ -45,6 +45,7 @@ def fit(
     penalised: Penalised,
     curve: Curve,
     own: Own,
+    solving: Solving,
     reading: Reading,
     as_json: AsJson = False,
 ) -> None:
@@ -54,12 +55,11 @@ def fit(
     from lossmith.tables.table import as_table
     from lossmith.tables.wanted import named_in
 
-    family, options, of_curve = noise.chosen(own), parameters.arguments(), curve.arguments()
-    options |= given_only(link=noise.links(family), penalty=penalised.chosen(), seed=seed)
+    family, options = noise.chosen(own), parameters.arguments() | curve.arguments()
+    options |= given_only(link=noise.links(family), penalty=penalised.chosen(), solver=solving.chosen(), seed=seed)
     table = as_table(reading.source(file), named_in(formula, options, vars(rows), vars(holdout), cluster))
     training, test = holdout.split(table, seed)
-    fitting = ls.fit_curve if of_curve else ls.fit
-    fitted = fitting(formula, training, family=family, **options | rows.arguments(table) | of_curve)
+    fitted = ls.fit(formula, training, family, **options | rows.arguments(table))
     if errors or cluster:
         fitted = ls.Fit(with_errors(fitted.model, errors, cluster))
     scores = {} if test is None else {"training": fitted.evaluate(), "held out": fitted.evaluate(test)}
@@ -80,7 +80,10 @@ def _present(fitted: "ls.Fit", scores: dict[str, Any], as_json: bool) -> None:
 
 
 def _described(fitted: "ls.Fit") -> dict[str, Any]:
+    from lossmith.hypotheses.additive import AdditivePredictors
+
     model = fitted.model
+    has_smooths = isinstance(model.predictors, AdditivePredictors)
     return {
         "formula": model.recipe.formula,
         "family": fitted.family.name,
@@ -95,4 +98,4 @@ def _described(fitted: "ls.Fit") -> dict[str, Any]:
         "errors": model.uncertainty.method if model.uncertainty else None,
         "table": fitted.table().reset_index().to_dict("records"),
         "notes": fitted.notes,
-    }
+    } | ({"smooths": fitted.smooths().reset_index().to_dict("records")} if has_smooths else {})

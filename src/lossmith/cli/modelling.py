@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import lossmith as ls
 from lossmith.cli.options import given_only, items, number, option, pairs
-from lossmith.errors import InputError
+from lossmith.errors import InputError, unknown
 
 if TYPE_CHECKING:
     from lossmith.families.family import Family
@@ -93,18 +93,35 @@ class Curve:
     bounds: Annotated[list[str] | None, option("Curve", "NAME=LOW:HIGH", "Either end may be left out: k=0:.")] = None
 
     def arguments(self) -> dict[str, Any]:
-        """Those of `fit_curve`, or none if the formula is not a curve."""
-        if self.start is None:
-            if self.bounds:
-                raise InputError("--bounds limits the parameters of a curve. Name them with --start.")
-            return {}
-        start = {name: number("--start", text) for name, text in pairs("--start", "k=0.1", items(self.start)).items()}
+        """A parameter that enters the curve linearly needs no value."""
+        if self.bounds and self.start is None:
+            raise InputError("--bounds limits the parameters of a curve. Name them with --start.")
+        given = (text.partition("=") for text in items(self.start))
+        start = {name.strip(): number("--start", text) if text else None for name, _, text in given}
         bounds = {name: _ends(text) for name, text in pairs("--bounds", "k=0:10", items(self.bounds)).items()}
-        return given_only(start=start, bounds=bounds or None)
+        return given_only(start=start or None, bounds=bounds or None)
 
 
-def _ends(text: str) -> tuple[float, float]:
-    low, colon, high = text.partition(":")
-    if not colon:
+def _ends(text: str) -> tuple[float | None, ...]:
+    if text.count(":") != 1:
         raise InputError("Write --bounds as NAME=LOW:HIGH, as in --bounds k=0:10, or k=0: for a lower bound alone.")
-    return number("--bounds", low or "-inf"), number("--bounds", high or "inf")
+    return tuple(number("--bounds", end) if end.strip() else None for end in text.split(":"))
+
+
+@dataclass
+class Solving:
+    solver: Annotated[str, option("Solver", "NAME", "newton, which is the default, gradient_descent or adam.")] = "newton"
+    learning_rate: Annotated[float | None, option("Solver", "RATE", "For gradient_descent and adam.")] = None
+    steps: Annotated[int | None, option("Solver", "COUNT", "The most steps that they take.")] = None
+    batch_size: Annotated[int | None, option("Solver", "ROWS", "The rows in each step; else all.")] = None
+
+    def chosen(self) -> Any:
+        kinds = {"gradient_descent": ls.GradientDescent, "adam": ls.Adam}
+        settings = given_only(learning_rate=self.learning_rate, steps=self.steps, batch_size=self.batch_size)
+        if self.solver in kinds:
+            return kinds[self.solver](**settings)
+        if self.solver != "newton":
+            raise unknown("solver", self.solver, ["newton", *kinds])
+        if settings:
+            raise InputError("--learning-rate, --steps and --batch-size go with --solver gradient_descent or adam.")
+        return None

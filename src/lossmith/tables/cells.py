@@ -75,8 +75,9 @@ class Cells:
     def _labels(self, cells: Any, kept: Iterable[str] = ()) -> Labels:
         """Distinct texts, trimmed and in one Unicode form. Those `kept` are not taken for missing."""
         encoded = pc.dictionary_encode(cells).combine_chunks()
+        trimmed = pc.utf8_trim_whitespace(pc.utf8_rtrim(encoded.dictionary, "\0"))  # fixed-width exports pad with NUL
         # Quotes survive the reader where a space stands before them.
-        texts = pc.replace_substring_regex(pc.utf8_trim_whitespace(encoded.dictionary), '^"([^"]*)"$', r"\1")
+        texts = pc.replace_substring_regex(trimmed, '^"([^"]*)"$', r"\1")
         gaps = set(self.missing.to_pylist()).difference(kept)
         cleaned = [None if text in gaps else unicodedata.normalize("NFC", text) for text in texts.to_pylist()]
         levels = sorted(set(cleaned) - {None})  # type: ignore[type-var]

@@ -16,8 +16,9 @@ from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lossmith as ls
+from lossmith.families.family import Declared
 from lossmith.families.registry import registered_families
-from lossmith.model import storage
+from lossmith.model import soundness, storage
 from lossmith.model.codec import decode, encode, field_types
 from lossmith.records import RECORDS
 from lossmith.writing import replacing
@@ -120,6 +121,7 @@ def test_every_record_is_known_at_load_and_has_a_saved_example(root):
 def test_every_family_and_annotation_survives_the_codec():
     for family in registered_families():
         assert decode(json.loads(json.dumps(encode(family)))) == family
+        assert not isinstance(family, Declared) or 10 * soundness._written_out(family) < soundness.MAX_WORDS
     for cls in RECORDS.values():
         assert isinstance(field_types(cls), dict)
 
@@ -182,6 +184,19 @@ def test_a_density_in_a_file_is_parsed_and_never_run(document, tmp_path):
     with pytest.raises(ls.InputError, match="damaged"):
         opened(tmp_path, json.dumps(storage.sealed(document["model"])))
     assert not witness.exists()
+
+
+def test_a_short_file_cannot_describe_a_vast_model(tmp_path):
+    doubling = [["a0", "y"], *([f"a{k + 1}", f"a{k} * mu + exp(a{k})"] for k in range(40))]
+    for kind, fields in [
+        ("spread", {"let": doubling, "density": "a40"}),
+        ("multivariate", {"outcomes": [f"y{k}" for k in range(3000)]}),
+        ("mixture", {"components": 10**9}),
+    ]:
+        model = json.loads((MAKE["FOLDER"] / f"{kind}.json").read_text())["model"]
+        model["likelihood"]["family"] |= fields
+        with pytest.raises(ls.InputError, match="damaged"):
+            opened(tmp_path, json.dumps(storage.sealed(model)))
 
 
 def places(value):

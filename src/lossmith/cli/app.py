@@ -17,7 +17,7 @@ from lossmith.cli.assess import compare, evaluate
 from lossmith.cli.explain import derive, families
 from lossmith.cli.fit import fit
 from lossmith.cli.groups import with_groups
-from lossmith.cli.output import complain
+from lossmith.cli.output import tell
 from lossmith.cli.predict import predict
 from lossmith.errors import LossmithError, LossmithWarning
 
@@ -60,12 +60,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with _plain_warnings(), _tidy_termination():
             return app(arguments, prog_name="lossmith", standalone_mode=False) or 0
     except LossmithError as error:
-        complain("Error", str(error))
+        tell("Error", str(error))
+    except OSError as error:  # such as a full disk behind standard output
+        tell("Error", str(error))
     except MemoryError:
-        complain("Error", "There is not enough memory. Use fewer rows, or fewer terms.")
+        tell("Error", "There is not enough memory. Use fewer rows, or fewer terms.")
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
-        complain("Error", f"{error.format_message()} See '{context.command_path if context else 'lossmith'} --help'.")
+        tell("Error", f"{error.format_message()} See '{context.command_path if context else 'lossmith'} --help'.")
         return 2
     return 1
 
@@ -74,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("default", LossmithWarning)
-        warnings.showwarning = lambda message, *_, **__: complain("Warning", str(message))
+        warnings.showwarning = lambda message, *_, **__: tell("Warning", str(message))
         yield
 
 

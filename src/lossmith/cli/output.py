@@ -15,7 +15,8 @@ def show(text: object) -> None:
     print(harmless(str(text), sys.stdout))
 
 
-def complain(kind: str, message: str) -> None:
+def tell(kind: str, message: str) -> None:
+    """A line that is not part of the result."""
     print(harmless(f"{kind}: {message}", sys.stderr), file=sys.stderr)
 
 

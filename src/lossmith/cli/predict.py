@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import lossmith as ls
 from lossmith.cli.options import File, ModelFile, Reading, items, number, option, require_outputs, switch
-from lossmith.cli.output import AsJson, harmless, plain, show, show_json
+from lossmith.cli.output import AsJson, tell, harmless, plain, show_json
 
 if TYPE_CHECKING:
     from lossmith.tables.reader import Reader
@@ -99,7 +99,7 @@ def predict(
     if as_json:
         show_json({"rows": rows, "output": output})
     else:
-        show(f"Wrote {rows:,} rows to {output}")
+        tell("Done", f"wrote {rows:,} rows to {output}")
 
 
 def _batches(fitted: "ls.Fit", reader: "Reader", wanted: Predictions, kept: list[str], typed: bool) -> Iterator[Any]:

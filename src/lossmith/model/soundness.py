@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
 
 from lossmith.algebra.domains import domain_named
-from lossmith.families.family import Declared, Known, Parameter
+from lossmith.families.family import Declared, Family, Known, Parameter
 from lossmith.hypotheses.bases import MAX_DEGREE, Polynomial, Spline
 from lossmith.hypotheses.conditioning import Basis
 from lossmith.hypotheses.encoder import Product
@@ -23,6 +24,8 @@ from lossmith.tables.table import as_table
 
 # A few bytes can describe any number of columns. Every level of a group effect counts as one.
 MAX_COLUMNS = 5_000_000
+# Likewise a density, since each of its named pieces may use the one before it twice.
+MAX_WORDS = 20_000
 
 
 def require_sound(model: Model) -> None:
@@ -33,7 +36,7 @@ def require_sound(model: Model) -> None:
         if columns > MAX_COLUMNS:
             raise Malformed(f"it has more than {MAX_COLUMNS:,} columns")
         if not _agrees(part):
-            raise Malformed(f"the fields of a {type(part).__name__} contradict each other")
+            raise Malformed(f"a {type(part).__name__} in it contradicts itself or is too large")
     empty: dict[str, Column] = dict.fromkeys(model.predictors.columns, Numbers(np.zeros(0)))
     empty |= dict.fromkeys(model.inputs.columns(model.inputs.sources), Numbers(np.zeros(0)))
     empty |= {part.name: Matrix(np.zeros((0, part.width))) for part in parts if isinstance(part, Block)}
@@ -58,7 +61,9 @@ def _agrees(part: Any) -> bool:
         case Parameter() | Known():
             return bool(domain_named(part.domain))
         case Declared():
-            return part.log_density is not None
+            return _written_out(part) <= MAX_WORDS and part.log_density is not None
+        case Family() if outcomes := getattr(part, "outcomes", None):
+            return bool(part.adapted(outcomes))  # which has the limits on their number
         case Polynomial():
             return 0 < part.degree <= MAX_DEGREE and len(part.centers) == len(part.norms) in (0, part.degree)
         case Spline():
@@ -76,8 +81,18 @@ def _agrees(part: Any) -> bool:
             counts = {len(part.held), len(part.likelihood.fixed), len(part.likelihood.links)}
             scalars = part.inputs.classes or all(isinstance(response, Scalar) for response in part.inputs.responses)
             labelled = len(part.inputs.labels) == len(part.inputs.responses)
+            if part.family.support == "classes":
+                counts.add(len(part.family.adapted(tuple(map(str, part.inputs.classes or ()))).parameters))
             return counts == {len(part.family.parameters)} and labelled and bool(scalars)
     return True
+
+
+def _written_out(family: Declared) -> int:
+    """The words in the longest expression of a family, with each named piece put in its place."""
+    sizes: dict[str, int] = {}
+    for name, text in (*family.let, ("", family.density), *((f"{form}()", text) for form, text in family.forms)):
+        sizes[name] = min(sum(sizes.get(word, 1) for word in re.findall(r"\w+", text)), MAX_WORDS + 1)
+    return max(sizes.values())
 
 
 def _rises(values: Any) -> bool:

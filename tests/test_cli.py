@@ -73,7 +73,10 @@ def test_fit_prints_what_python_does(run):
         ("--family=t --nu=4 --set=sigma=~g", {"family": "student_t", "nu": 4, "sigma": "~ g"}),
         ("--link=log --link=sigma=softplus", {"link": {"mu": "log", "sigma": "softplus"}}),
         ("--family=gamma --weights=w --offset=log(w)", {"family": "gamma", "weights": "w", "offset": "log(w)"}),
-        ("--family=weibull --event=seen --truncate-below=0.1", {"family": "weibull", "event": "seen", "truncate_below": 0.1}),
+        (
+            "--family=weibull --event=seen --truncate-below=0.1",
+            {"family": "weibull", "event": "seen", "truncate_below": 0.1},
+        ),
         ("--family=quantile --quantile=0.8", {"family": "asymmetric_laplace", "quantile": 0.8}),
         ("--loss=abs(y-mu)", {"family": "laplace"}),
         ("--log-density=-y/mu-log(mu) --support=positive --parameter=mu=positive", {"family": "exponential"}),
@@ -130,6 +133,13 @@ def test_held_out_rows_are_scored_beside_the_training_rows(run, as_json):
         (fit.evaluate().nll, fit.evaluate(test).nll)
     )
     assert re.search(r"training +held out\nrows +100 +20\n", run("fit", "rows.csv", "y ~ x", "--test=20").out)
+
+
+def test_a_level_that_only_held_out_rows_have_does_not_sink_the_fit(run):
+    ROWS.assign(g=ROWS["g"].mask(ROWS["x"] == ROWS["x"].max(), "rare")).to_csv("rare.csv", index=False)
+    printed = run("fit", "rare.csv", "y ~ g", "--test=20", "--time=x")
+    assert "Left 1 of 20 held-out rows" in printed.err
+    assert re.search(r"rows +100 +19", printed.out)
 
 
 def test_warnings_are_plain_lines_and_json_has_no_nan(run):

@@ -7,7 +7,7 @@ import lossmith as ls
 from lossmith.cli.modelling import Curve, Noise, Own, Penalised, Solving
 from lossmith.cli.options import File, Formula, Parameters, Reading, Rows, given_only, option, require_outputs
 from lossmith.cli.output import AsJson, show, show_json
-from lossmith.errors import InputError
+from lossmith.errors import InputError, warn
 
 
 @dataclass
@@ -62,12 +62,29 @@ def fit(
     fitted = ls.fit(formula, training, family, **options | rows.arguments(table))
     if errors or cluster:
         fitted = ls.Fit(with_errors(fitted.model, errors, cluster))
+    test = None if test is None else _without_new_levels(fitted, test)
     scores = {} if test is None else {"training": fitted.evaluate(), "held out": fitted.evaluate(test)}
     if save:
         fitted.save(save)
     if report:
         fitted.report(report, test)
     _present(fitted, scores, as_json)
+
+
+def _without_new_levels(fitted: "ls.Fit", test: Any) -> Any:
+    """A rare level may fall wholly among the held-out rows, which is no fault of the user's."""
+    import numpy as np
+
+    from lossmith.assess.validation import _has_new_level
+
+    model = fitted.model
+    complete = model.complete_rows(test, also=[name for each in model.inputs.responses for name in each.columns])
+    rows = np.arange(test.rows) if complete is None else np.flatnonzero(complete)
+    new = rows[_has_new_level(model, test.take(rows))]
+    if len(new) in (0, len(rows)):
+        return test
+    warn(f"Left {len(new):,} of {test.rows:,} held-out rows out of the scores, for a level that no training row has.")
+    return test.take(np.delete(np.arange(test.rows), new))
 
 
 def _present(fitted: "ls.Fit", scores: dict[str, Any], as_json: bool) -> None:

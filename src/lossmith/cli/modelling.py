@@ -110,7 +110,9 @@ def _ends(text: str) -> tuple[float | None, ...]:
 
 @dataclass
 class Solving:
-    solver: Annotated[str, option("Solver", "NAME", "newton, which is the default, gradient_descent or adam.")] = "newton"
+    solver: Annotated[str, option("Solver", "NAME", "newton, which is the default, gradient_descent or adam.")] = (
+        "newton"
+    )
     learning_rate: Annotated[float | None, option("Solver", "RATE", "For gradient_descent and adam.")] = None
     steps: Annotated[int | None, option("Solver", "COUNT", "The most steps that they take.")] = None
     batch_size: Annotated[int | None, option("Solver", "ROWS", "The rows in each step; else all.")] = None

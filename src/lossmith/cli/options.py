@@ -16,7 +16,18 @@ File = Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, Parquet or 
 Formula = Annotated[str, typer.Argument(metavar="FORMULA", help='Such as "rent ~ area + district".')]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A file written by `lossmith fit --save`.")]
 
-_NOT_PARAMETERS = {"family", "formula", "table", "families", "estimate", "penalty", "solver", "hypothesis", "seed", "start"}
+_NOT_PARAMETERS = {
+    "family",
+    "formula",
+    "table",
+    "families",
+    "estimate",
+    "penalty",
+    "solver",
+    "hypothesis",
+    "seed",
+    "start",
+}
 
 
 def option(panel: str, metavar: str, text: str, *names: str, **checks: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import lossmith as ls
 from lossmith.cli.options import File, ModelFile, Reading, items, number, option, require_outputs, switch
-from lossmith.cli.output import AsJson, tell, harmless, plain, show_json
+from lossmith.cli.output import AsJson, harmless, plain, show_json, tell
 
 if TYPE_CHECKING:
     from lossmith.tables.reader import Reader

@@ -148,8 +148,8 @@ class Delimited(Grid):
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
             if isinstance(error, UnicodeError) or "UTF8" in reason:
                 raise InputError(
-                    f"Cannot read {self.file} as {self.file.encoding or 'UTF-8'} text. If it was saved on Windows, give "
-                    f"its encoding: {flag('encoding', 'cp1252', 'utf-16')}. If it is not plain text, give a file "
+                    f"Cannot read {self.file} as {self.file.encoding or 'UTF-8'} text. If it was saved on Windows, "
+                    f"give its encoding: {flag('encoding', 'cp1252', 'utf-16')}. If it is not plain text, give a file "
                     "whose name says so: .gz, .parquet or .xlsx."
                 ) from None
             if "straddl" in reason or "field limit" in reason:

@@ -92,7 +92,9 @@ class Grid:
             lines = (
                 line
                 for line, cells in self.records()
-                if line > self.header_line and len(cells) == len(self.header) and (self.keeps_blank_rows or filled(cells))
+                if line > self.header_line
+                and len(cells) == len(self.header)
+                and (self.keeps_blank_rows or filled(cells))
             )
             for line in itertools.islice(lines, row, None):
                 return f"{self.unit} {line}"

@@ -49,7 +49,9 @@ def named_in(*arguments: object) -> Wanted:
     texts = _texts(arguments)
     whole = [text for text in texts if "~" not in text]  # an option may name a column without back-ticks
     words = [quoted or bare for text in texts for quoted, bare in _NAME.findall(text)]
-    starts = [each["start"] for each in arguments if isinstance(each, Mapping) and isinstance(each.get("start"), Mapping)]
+    starts = [
+        each["start"] for each in arguments if isinstance(each, Mapping) and isinstance(each.get("start"), Mapping)
+    ]
     # A curve's parameter k must not claim the column K.
     names = (name for name in dict.fromkeys([*words, *whole]) if name and not any(name in start for start in starts))
     return Wanted(tuple(names), any(map(_EVERY_COLUMN.search, texts)))

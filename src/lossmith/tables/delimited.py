@@ -92,6 +92,7 @@ class Delimited(Grid):
     def _blocks(self) -> Iterator[Any]:
         names = [str(k) for k in range(len(self.header))]
         ragged: list[Any] = []
+        block = min(MAX_ROW_BYTES, self.file.batch_bytes)
 
         def set_aside(row: Any) -> str:
             if row.text.strip(f' \t"{self.separator}'):
@@ -102,7 +103,7 @@ class Delimited(Grid):
             reader = pyarrow.csv.open_csv(
                 stream,
                 pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=MAX_ROW_BYTES, skip_rows=self.header_line, column_names=names
+                    use_threads=False, block_size=block, skip_rows=self.header_line, column_names=names
                 ),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.separator, newlines_in_values=True, invalid_row_handler=set_aside

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,8 @@ from lossmith.tables.workbooks import Workbook
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_PARQUET_BATCH_ROWS = 2**17
+# Without a buffer, a column is read a whole row group at a time, however large that is.
+_PARQUET_BUFFER_BYTES = 2**20
 
 
 class Parquet:
@@ -34,16 +36,30 @@ class Parquet:
     def __init__(self, file: File, path: Path, wanted: Wanted) -> None:
         self.file, self.path = file, path
         with self._opened() as parquet:
-            self.schema = parquet.schema_arrow
+            self.schema, about = parquet.schema_arrow, parquet.metadata
+            self.group_rows = [about.row_group(k).num_rows for k in range(about.num_row_groups)]
+        self.rows = sum(self.group_rows)
         self.header = wanted.respelled(self.schema.names)
         self.used = [k for k, name in enumerate(self.header) if not name.startswith("__index_level_")]
 
-    def batches(self, columns: Sequence[int]) -> Iterator[Any]:
+    def runs(self, rows: int) -> list[tuple[int, range]]:
+        """The file cut between row groups into runs of about so many rows: each one's first row, and its groups."""
+        starts = list(itertools.accumulate(self.group_rows, initial=0))
+        firsts = [0]
+        for k in range(1, len(self.group_rows)):
+            if starts[k + 1] - starts[firsts[-1]] > rows:
+                firsts.append(k)
+        return [(starts[a], range(a, b)) for a, b in itertools.pairwise([*firsts, len(self.group_rows)])]
+
+    def batches(self, columns: Sequence[int], groups: range | None = None) -> Iterator[Any]:
+        groups = range(len(self.group_rows)) if groups is None else groups
         names = [self.schema.names[k] for k in columns]
         with self._opened() as parquet:
-            if not parquet.metadata.num_rows:
+            if not any(self.group_rows[k] for k in groups):
                 yield self.schema.empty_table().select(columns)
-            for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS, columns=names):
+                return
+            rows = self.file.batch_bytes // (8 * len(names))
+            for batch in parquet.iter_batches(max(rows, 1), list(groups), names):
                 yield pa.Table.from_batches([batch]).select(names)
 
     def column(self, name: str, cells: Any, place: Place) -> Column:
@@ -59,7 +75,7 @@ class Parquet:
 
         try:
             with pa.OSFile(os.fsencode(self.path)) as stream:
-                yield pyarrow.parquet.ParquetFile(stream, pre_buffer=False)
+                yield pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=_PARQUET_BUFFER_BYTES)
         except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise InputError(f"Cannot read {self.file} as Parquet: {reason:.200}.") from None
@@ -113,6 +129,13 @@ class Reader:
             cells = dict(zip(names, batch.columns, strict=False))
             yield cells, self._batch(cells, start, len(batch))
             start += len(batch)
+
+    def row_groups(self, names: Sequence[str], groups: range) -> Table:
+        """These columns of some row groups of a Parquet file."""
+        assert isinstance(self.source, Parquet)
+        whole = pa.concat_tables(self.source.batches([self.columns[name] for name in names], groups))
+        start = sum(self.source.group_rows[: groups.start])
+        return self._batch(dict(zip(names, whole.columns, strict=True)), start, len(whole))
 
     def _batch(self, cells: dict[str, Any], start: int, rows: int) -> Table:
         def place(row: int) -> str:

@@ -120,9 +120,13 @@ def as_table(source: Any, wanted: Wanted | None = None) -> Table:
     if isinstance(source, Table):
         return source
     if isinstance(source, str | os.PathLike | File):
-        from lossmith.tables.reader import Reader
+        from lossmith.tables.streams import open_files
 
-        return Reader(source if isinstance(source, File) else File(source), wanted or Wanted()).table()
+        return open_files(source if isinstance(source, File) else File(source), wanted or Wanted())
+    if type(source).__module__.partition(".")[0] in ("dask", "dask_expr") and hasattr(source, "columns"):
+        from lossmith.tables.cluster import from_frame
+
+        return from_frame(source)
     if isinstance(source, pd.DataFrame | Mapping):
         # Columns load on use, by when the caller may have sorted the original in place.
         source = source.copy(deep=False) if isinstance(source, pd.DataFrame) else dict(source)

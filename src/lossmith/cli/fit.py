@@ -75,12 +75,12 @@ def _without_new_levels(fitted: "ls.Fit", test: Any) -> Any:
     """A rare level may fall wholly among the held-out rows, which is no fault of the user's."""
     import numpy as np
 
-    from lossmith.assess.validation import _has_new_level
+    from lossmith.assess.validation import has_new_level
 
     model = fitted.model
     complete = model.complete_rows(test, also=[name for each in model.inputs.responses for name in each.columns])
     rows = np.arange(test.rows) if complete is None else np.flatnonzero(complete)
-    new = rows[_has_new_level(model, test.take(rows))]
+    new = rows[has_new_level(model, test.take(rows))]
     if len(new) in (0, len(rows)):
         return test
     warn(f"Left {len(new):,} of {test.rows:,} held-out rows out of the scores, for a level that no training row has.")

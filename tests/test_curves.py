@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import numpy as np
@@ -186,3 +187,10 @@ def test_exact_and_undetermined_fits_say_so():
 def test_mistakes_are_named(curve, options, words):
     with pytest.raises(ls.InputError, match=words):
         ls.fit_curve(f"y ~ {curve}", doses(), **({"start": START} | options))
+
+
+@pytest.mark.parametrize("noise", [0, 1e-9])
+def test_a_large_table_with_next_to_no_noise(noise, rng):
+    rows = doses(1_500).assign(y=lambda t: 200 * t.c / (0.1 + t.c) + noise * rng.normal(size=len(t)))
+    with contextlib.nullcontext() if noise else pytest.warns(ls.LossmithWarning, match="residuals are all zero"):
+        assert_allclose(values(ls.fit_curve(f"y ~ {SATURATION}", rows, START).coefficients)[:2], [200, 0.1], rtol=1e-11)

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -31,8 +32,12 @@ from lossmith.model.starts import start_values
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.newton import rounding
 from lossmith.solvers.objective import Solution, Stop
+from lossmith.tables.batches import Batches
+from lossmith.tables.partitions import PartitionedBatches
 
-_NUDGE = 1e-6
+_START_ROWS, _NUDGE = 20_000, 1e-6
+# Residuals below about 1e-6 of the curve's size, as a multiple of the squares that rounding leaves.
+_FAINT = 1e19
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +45,11 @@ class CurveSetup(Setup):
     @property
     def curved(self) -> Curved:
         return cast(Curved, self.hypothesis)
+
+    @cached_property
+    def few(self) -> LikelihoodObjective:
+        """The objective on rows in memory, from which start values are found."""
+        return self.pilot.sample(_START_ROWS)
 
     def pinned(self, point: Array) -> Array:
         return (point <= self.curved.lower) | (point >= self.curved.upper)
@@ -59,10 +69,17 @@ def fit_curve_problem(problem: Problem) -> Model:
     linear_parameters(curve, given, *bounds)
     if setup.objective.rows < len(given) + (setup.objective.size > len(given)):
         raise InputError(f"The curve has {len(given)} parameters and only {setup.objective.rows} rows. Use fewer.")
-    squares = list(_least_squares_problems(setup, given, *bounds))
-    if setup.pilot is setup.objective and not setup.curved.exact and problem.likelihood.link_names[0] == "identity":
+    is_least_squares = not setup.curved.exact and problem.likelihood.link_names[0] == "identity"
+    squares = list(_least_squares_problems(setup, setup.few.batches, given, *bounds))
+    if is_least_squares and setup.few.rows == setup.objective.rows:
         return _by_least_squares(setup, squares[0])
-    fitted = [found.point for found in map(CurveSquares.solve, squares) if found is not None]
+    solved = [(each, found) for each in squares if (found := each.solve()) is not None]
+    # Newton's method judges steps by the loss, which is mostly rounding where there is next to no noise.
+    is_faint = is_least_squares and any(found.squares < _FAINT * each.blur(found.point) for each, found in solved)
+    if is_faint and not isinstance(setup.objective.batches, PartitionedBatches):
+        whole = _least_squares_problems(setup, setup.objective.batches, solved[0][1].point, *bounds)
+        return _by_least_squares(setup, next(whole))
+    fitted = [found.point for _, found in solved]
     starts = _feasible_starts(setup, [*fitted, np.where(np.isnan(given), 1, given)])
     setup = _with_gram(setup, starts[0])
     return _model(setup, starts[0], _best(setup, starts))
@@ -105,7 +122,7 @@ def _with_gram(setup: CurveSetup, point: Array) -> CurveSetup:
         slopes = setup.curved.slopes(point, batch.designs).blocks[0]
         return slopes.T @ slopes, batch.rows
 
-    total, rows = setup.pilot.batches.total(products)
+    total, rows = setup.few.batches.total(products)
     hypothesis = dataclasses.replace(setup.curved, grams=(*setup.curved.grams[:-1], total / rows))
     loss = dataclasses.replace(setup.objective.loss, hypothesis=hypothesis)
     objective = LikelihoodObjective(loss, setup.objective.batches)
@@ -113,7 +130,9 @@ def _with_gram(setup: CurveSetup, point: Array) -> CurveSetup:
     return dataclasses.replace(setup, objective=objective, pilot=pilot)
 
 
-def _least_squares_problems(setup: CurveSetup, start: Array, lower: Array, upper: Array) -> Iterator[CurveSquares]:
+def _least_squares_problems(
+    setup: CurveSetup, batches: Batches[Batch], start: Array, lower: Array, upper: Array
+) -> Iterator[CurveSquares]:
     """The curve against the response, on each scale on which the first predictor may be a typical value of it."""
     family, link = setup.problem.family, setup.problem.likelihood.links[0]
 
@@ -126,7 +145,7 @@ def _least_squares_problems(setup: CurveSetup, start: Array, lower: Array, upper
         return [np.vstack([y, weights, offset, *(block[:, 0] for block in batch.designs[-1].blocks)])]
 
     with np.errstate(all="ignore"):
-        y, weights, offset, *inputs = np.hstack(setup.pilot.batches.total(columns))
+        y, weights, offset, *inputs = np.hstack(batches.total(columns))
         is_log_scale = family.support == "positive" and family.parameters[0].domain == "real"
         targets = [link.to_predictor(y), *([np.log(y)] if is_log_scale else [])]
     for target in targets:
@@ -160,7 +179,7 @@ def _by_least_squares(setup: CurveSetup, squares: CurveSquares) -> Model:
 
 def _feasible_starts(setup: CurveSetup, candidates: list[Array]) -> list[Array]:
     """Those values of the curve's parameters that give the rows a likelihood, with starts for the rest; best first."""
-    hypothesis, pilot = setup.curved, setup.pilot
+    hypothesis, pilot = setup.curved, setup.few
     # The other predictors start as they would beside an intercept, with the curve for an offset.
     linear = Linear(
         hypothesis.slots, (*hypothesis.grams[:-1], np.ones((1, 1))), (*hypothesis.is_level[:-1], np.ones(1, bool))

@@ -15,12 +15,14 @@ import numpy as np
 from lossmith.algebra.parser import is_constant_name, names_in, syntax_tree
 from lossmith.errors import InputError, listed, unknown
 from lossmith.hypotheses.curve import Curve
-from lossmith.hypotheses.features import Arithmetic, Plain
+from lossmith.hypotheses.features import Arithmetic, Plain, Standardised
 from lossmith.hypotheses.formula import responses_of
 from lossmith.hypotheses.learning import scalar
-from lossmith.model.problem import Batch, Problem, prepare
+from lossmith.model.problem import Problem, encode_all, prepare
 from lossmith.model.recipe import Recipe
 from lossmith.tables.columns import Numbers
+from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.partitions import needs_memory
 from lossmith.tables.table import Table
 
 MAX_PARAMETERS = 100
@@ -39,14 +41,9 @@ def prepare_curve(recipe: Recipe, table: Table) -> Problem:
     curve = _learn_curve(tree, tuple(start), plain.table)
     kept = sorted({slot for slot in plain.slots[1:] if slot is not None})
     slots = (len(kept), *(None if slot is None else kept.index(slot) for slot in plain.slots[1:]))
-
-    def with_curve(batch: Batch) -> Batch:
-        return dataclasses.replace(batch, designs=(*(batch.designs[j] for j in kept), curve.design(plain.table)))
-
     encoders = (*(plain.encoders[j] for j in kept), curve)
-    return dataclasses.replace(
-        plain, recipe=recipe, slots=slots, encoders=encoders, batches=plain.batches.map(with_curve)
-    )
+    batches = encode_all(plain.table, plain.family, plain.inputs, encoders)
+    return dataclasses.replace(plain, recipe=recipe, slots=slots, encoders=encoders, batches=batches)
 
 
 def plain_formula(formula: str, parameters: Container[str], table: Table) -> str:
@@ -81,6 +78,8 @@ def _learn_curve(tree: ast.expr, parameters: tuple[str, ...], table: Table) -> C
             raise InputError(
                 f"The parameter {listed(inside)} cannot stand inside center() or scale(). Move it outside."
             )
+        elif isinstance(feature, Standardised) and isinstance(table, Surveyed):
+            raise needs_memory("center() or scale() in a curve")
         else:
             names[f"v{k}"] = f"v{len(inputs)}"
             inputs.append(feature)

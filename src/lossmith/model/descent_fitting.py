@@ -33,12 +33,14 @@ from lossmith.solvers.descent import Descent, Run, descend
 from lossmith.solvers.newton import DRIFTING
 from lossmith.tables.batches import Batches
 from lossmith.tables.folds import holdout
+from lossmith.tables.partitioned import Partitioned
+from lossmith.tables.partitions import needs_memory
 from lossmith.tables.table import Table, as_table
 from lossmith.tables.wanted import named_in
 
 # Distances from the optimum in standard errors: too small to mention, and too large for those errors to hold.
 NEGLIGIBLE, _FAR = 0.05, 1.0
-_SCALING_ROWS = 2_000
+_SCALING_ROWS, _MINI_BATCHES = 2_000, "Descent by mini-batches"
 # A shape on a plateau has no curvature, and steps scaled by that would throw it further out.
 _FLATTEST = 0.02
 _ENDINGS = {
@@ -55,6 +57,8 @@ def fit_by_descent(problem: Problem) -> Model:
         raise InputError(f"solver must be lossmith.GradientDescent(...) or lossmith.Adam(...), not {solver!r:.60}.")
     if "penalty" in problem.recipe.methods:
         raise InputError("A penalty is fitted by a solver of its own. Leave out solver or penalty.")
+    if solver.batch_size:
+        only_batch(problem.batches, _MINI_BATCHES)
     problem, held_out = _held_out(problem, solver, seed)
     setup = set_up(problem)
     start = _constant_start(setup)
@@ -126,6 +130,8 @@ def _held_out(problem: Problem, solver: Descent, seed: Any) -> tuple[Problem, Ba
         return problem, None
     recipe, inputs = problem.recipe, problem.inputs
     table: Table = as_table(solver.validation, named_in(recipe.formula, recipe.settings, recipe.sources))
+    if isinstance(table, Partitioned):
+        raise needs_memory("A table for validation")
     parts = (*problem.encoders, *inputs.responses)
     columns = functools.reduce(operator.iadd, (part.columns for part in parts), inputs.columns(inputs.sources))
     table, notes = complete_rows(recipe, table, columns)
@@ -135,7 +141,7 @@ def _held_out(problem: Problem, solver: Descent, seed: Any) -> tuple[Problem, Ba
 
 def batch_gradient(objective: LikelihoodObjective, point: Array, rows: Array) -> Array:
     """What some rows suggest that the gradient of the summed loss is."""
-    batch = only_batch(objective.batches, "Descent by mini-batches").take(rows)
+    batch = only_batch(objective.batches, _MINI_BATCHES).take(rows)
     return objective.loss.sums(point, 1, batch)[1] * (objective.rows / len(rows))
 
 
@@ -190,9 +196,7 @@ class _Likelihood:
 
     @cached_property
     def _sample(self) -> LikelihoodObjective:
-        return (
-            self.setup.pilot.sample(_SCALING_ROWS) if self.setup.pilot is not self.setup.objective else self.setup.pilot
-        )
+        return self.setup.pilot.sample(_SCALING_ROWS)
 
     @cached_property
     def _whitening(self) -> dict[int, Array]:

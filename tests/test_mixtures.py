@@ -61,7 +61,9 @@ def test_a_gaussian_mixture_is_scikit_learns_in_any_units(rng, unit, shift):
 
 
 def test_a_multivariate_mixture_is_scikit_learns(rng):
-    y = np.vstack([rng.multivariate_normal(mean, [[1, r], [r, 1]], 150) for mean, r in (((0, 0), 0.8), ((2, -1), -0.5))])
+    y = np.vstack(
+        [rng.multivariate_normal(mean, [[1, r], [r, 1]], 150) for mean, r in (((0, 0), 0.8), ((2, -1), -0.5))]
+    )
     witness = GaussianMixture(2, tol=1e-13, max_iter=2_000, reg_covar=0, n_init=3, random_state=0).fit(y)
     fit = ls.fit_distribution(y * [1e-6, 1e6], ls.mixture("multivariate_gaussian", 2))
     d, first = fit.distribution(), witness.means_[:, 0].argmin()
@@ -77,7 +79,12 @@ def crossing():
     rng = np.random.default_rng(0)
     x, z = rng.uniform(-2, 2, (2, 800))
     second = rng.random(800) < 1 / (1 + np.exp(-z))
-    rows = {"x": x, "z": z, "y": np.where(second, 0.5 + 2 * x, -2 * x) + rng.normal(0, 0.5, 800), "w": rng.random(800) + 1}
+    rows = {
+        "x": x,
+        "z": z,
+        "y": np.where(second, 0.5 + 2 * x, -2 * x) + rng.normal(0, 0.5, 800),
+        "w": rng.random(800) + 1,
+    }
     return rows, second, ls.fit("y ~ x", rows, TWO, odds="~ z", weights="w")
 
 
@@ -114,7 +121,7 @@ def test_a_mixture_has_the_rest_of_a_fit(crossing, tmp_path):
         ("poisson", {"mu[1]": 2, "mu[2]": 900}),
         ("gamma", {"mu[1]": 1e-3, "mu[2]": 50, "sigma[1]": 0.01}),
         ("laplace", {"mu[1]": -4, "mu[2]": 6}),
-        ("gev", {"mu[1]": -4, "mu[2]": 20, "nu[1]": -0.3, "nu[2]": 0.2}),
+        pytest.param("gev", {"mu[1]": -4, "mu[2]": 20, "nu[1]": -0.3, "nu[2]": 0.2}, marks=pytest.mark.slow),
     ],
 )
 def test_mixtures_keep_the_contract(family, at):

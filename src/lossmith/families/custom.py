@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ _TAKEN = frozenset(
     {"formula", "table", "family", "X", "intercept", "link", "weights", "offset", "solver", "penalty", "hypothesis"}
     | {"seed", "odds", *CENSORING, *TRUNCATION}
 )
+_SUMMARIES = ("mean", "sd", "median", "mad", "iqr", "zeros")
 _MASS_TOLERANCE = 1e-7
 # Round values to try a density at, by the kind of domain. Each parameter starts at a different place.
 _TRIALS = {"line": (0.25, -0.25, 0.5, -0.5, 0.75), "ray": (2, 3, 0.75, 1.5, 5), "span": (0.3, 0.6, 0.5, 0.8, 0.2)}
@@ -70,7 +71,9 @@ def family_from_log_density(
             raise unknown("parameter", given, names)
 
     def declared(domains: Mapping[str, str]) -> Declared:
-        chosen = (_parameter(key, domains[key], (links or {}).get(key), (start or {}).get(key)) for key in names)
+        chosen = (
+            _parameter(key, domains[key], (links or {}).get(key), (start or {}).get(key), known or ()) for key in names
+        )
         plain = Declared(name, support, tuple(chosen), log_density, (), tuple(forms.items()), knowns, about)
         return dataclasses.replace(plain, atoms=(0.0,) if _has_atom(plain) else ())
 
@@ -133,12 +136,17 @@ def _parameter_names(text: str, parameters: Any, knowns: tuple[Known, ...], form
     return names
 
 
-def _parameter(name: str, domain_name: str, link: str | None, start: str | float | None) -> Parameter:
+def _parameter(
+    name: str, domain_name: str, link: str | None, start: str | float | None, known: Collection[str]
+) -> Parameter:
     domain = domain_named(domain_name)
     if domain.discrete:
         raise InputError(f"The parameter {name} cannot be a whole number. If it comes with each row, list it in known.")
     option = f"{name}_" if name in _TAKEN else name
     text = start if start is None or isinstance(start, str) else repr(float(start))
+    for word in names_in(syntax_tree(text or "0")):
+        if word not in (*_SUMMARIES, "y", *known) and not is_constant_name(word):
+            raise unknown("summary to start from called", word, _SUMMARIES)
     return Parameter(name, domain.name, link_named(link or domain.link).name, option, text)
 
 
@@ -185,11 +193,13 @@ def _domains_by_trial(family: Family) -> dict[str, str]:
     domains = {}
     for name in (p.name for p in family.parameters):
         members = Members.at(family, base | {name: [base[name], 2.5, -base[name]]})
-        usual, large, negative = laws.total_mass(members)
-        heights = [laws.log_density(members, np.asarray(y)) for y in (0.3, 1.0, 2.0)]
-        is_even = all(np.isclose(each[0], each[2]) for each in heights)
-        stays = [0 < mass < np.inf and (abs(mass - 1) < 1e-5 or abs(usual - 1) > 1e-5) for mass in (large, negative)]
-        domains[name] = "real" if stays[1] and not is_even else "positive" if stays[0] else "unit"
+        masses = laws.total_mass(members)
+        heights = np.array([laws.log_density(members, np.asarray(y)) for y in (0.3, 1.0, 2.0)])
+        is_even = np.allclose(heights[:, 0], heights[:, 2])
+        # A density that will be refused for its mass keeps its domains, so that the refusal can say why.
+        is_defined = (np.isfinite(heights) >= np.isfinite(heights)[:, :1]).all(axis=0)
+        stays = np.abs(masses - 1) < 1e-5 if abs(masses[0] - 1) < 1e-5 else is_defined
+        domains[name] = "real" if stays[2] and not is_even else "positive" if stays[1] else "unit"
     return domains
 
 

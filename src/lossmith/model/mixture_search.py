@@ -25,10 +25,12 @@ from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
 from lossmith.model.starts import start_values
 from lossmith.solvers import newton
-from lossmith.solvers.objective import Evaluation, Objective, Solution
+from lossmith.solvers.objective import Evaluation, Solution, Stop
 from lossmith.tables.batches import Batches
 
-_EM_STEPS, _NEWTON_STEPS, _ROUGH_TOLERANCE = 3, 60, 1e-3
+_EM_STEPS, _STAGES, _STAGE_STEPS, _ROUGH_TOLERANCE = 3, 25, 4, 1e-3
+# A run is kept while it could catch up with the best within this many stages.
+_PATIENCE = 10
 # While searching, kinks are rounded over this share of the rows' typical distance from them.
 _ROUNDING = 0.1
 # By how much a component's log-density at its own rows may exceed that of a single fit: at all, since narrower
@@ -91,10 +93,25 @@ class Search:
 
     def maxima(self) -> list[Solution]:
         """The distinct maxima that were reached, the soundest and then the highest first."""
-        found = [_rough(self.objective, start) for start in self.starts()]
-        reached = sorted((each for each in found if each.succeeded), key=lambda each: each.value)
-        distinct = [b for a, b in zip([None, *reached], reached, strict=False) if not a or b.value > a.value + 0.01]
-        return sorted(distinct, key=lambda each: self.health(each.point, self.objective))
+        found: list[tuple[Health, Solution]] = []
+        for start in sorted(self.starts(), key=lambda start: np.fmin(self.objective.evaluate(start, 0).value, np.inf)):
+            best = min((each.value for health, each in found if health is Health.SOUND), default=np.inf)
+            reached = self._climbed(start, best)
+            if reached.succeeded and all(abs(reached.value - each.value) > 0.01 for _, each in found):
+                found.append((self.health(reached.point, self.objective), reached))
+        return [each for _, each in sorted(found, key=lambda pair: (pair[0], pair[1].value))]
+
+    def _climbed(self, point: Array, best: float) -> Solution:
+        """Newton's method in stages, given up if it collapses or, at its pace, is far from catching up with `best`."""
+        unit = self.whole.weight / self.whole.rows
+        for _ in range(_STAGES):
+            reached = newton.minimise(self.objective, point, tolerance=_ROUGH_TOLERANCE, steps=_STAGE_STEPS, rough=True)
+            point, pace = reached.point, reached.history[0] - reached.value
+            if reached.stop is not Stop.STEP_LIMIT or reached.value - best > _PATIENCE * (pace + unit):
+                break
+            if self.health(point, self.objective) is Health.COLLAPSED:
+                break
+        return reached
 
     def health(self, point: Array, objective: LikelihoodObjective) -> Health:
         """Whether a component has closed in on a few rows, where a density can be as high as it likes."""
@@ -176,10 +193,6 @@ class Search:
         """The coefficients of the odds' design that come nearest to 1 in every row."""
         slot = self.whole.loss.hypothesis.slots[-1]
         return np.zeros(0) if slot is None else regress(self.whole, slot, lambda batch: np.ones(batch.rows)).point
-
-
-def _rough(objective: Objective, start: Array) -> Solution:
-    return newton.minimise(objective, start, tolerance=_ROUGH_TOLERANCE, steps=_NEWTON_STEPS, rough=True)
 
 
 def anchor_share(objective: LikelihoodObjective) -> float:

@@ -117,8 +117,9 @@ def _compare(likelihood: Likelihood, point: Array, found: tuple[Array, ...], wan
             error = np.abs(ours - theirs) / (np.abs(theirs) + size)
         if not (error <= _TOLERANCE).all():
             worst = np.unravel_index(np.argmax(error), error.shape)
+            ours, theirs = np.asarray(ours)[worst], np.asarray(theirs)[worst]
             findings.append(
-                f"{name}{list(map(int, worst)) or ''} is {np.asarray(ours)[worst]:.9g} for {np.asarray(theirs)[worst]:.9g} "
+                f"{name}{list(map(int, worst)) or ''} is {ours:.9g} for {theirs:.9g} "
                 f"under the links {', '.join(likelihood.link_names)}, at the data and predictors {point.tolist()}"
             )
     return findings[:1]

@@ -39,7 +39,7 @@ _FINE_EDGES = np.concatenate([np.arange(1, 256) / 16, _EDGES[_EDGES >= 16]])
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     """The map between a support and the whole line."""
 
     domain: Domain
@@ -80,7 +80,7 @@ def on_the_line(likelihood: Likelihood) -> tuple[sympy.Expr, list[sympy.Expr], l
     """The log-density of u, rewritten so that it holds where y rounds to an end, and landmarks in u and in y."""
     family, y = likelihood.family, likelihood.family.responses[0]
     density = family.log_density.xreplace({sympy.Eq(y, 0): sympy.false, sympy.Ne(y, 0): sympy.true})
-    response, log_slope = _Axis(family.domain).symbolic()
+    response, log_slope = Axis(family.domain).symbolic()
     composed = likelihood.composed(density.xreplace({y: response}) + log_slope)
     ends = [end for end in map(family.form, ("lowest", "highest")) if end is not None]
     return composed, roots_in(composed, _U) if response != _U else [], [*roots_in(density, y), *ends]
@@ -90,7 +90,7 @@ class Densities:
     """The continuous part of each row's distribution, located and ready to be cut into panels."""
 
     def __init__(self, members: Members, thorough: bool = False) -> None:
-        self.members, self.axis, self.thorough = members, _Axis(members.family.domain), thorough
+        self.members, self.axis, self.thorough = members, Axis(members.family.domain), thorough
         self.expression, in_u, in_y = on_the_line(members.likelihood)
         marks = [*map(members.evaluate_composed, in_u), *(self.axis.to_u(members.evaluate(root)) for root in in_y)]
         self.landmarks = np.reshape(marks, (len(marks), members.rows)).T

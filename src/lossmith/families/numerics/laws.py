@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, ndtri
+from scipy.special import expit, logit, ndtri
 
 from lossmith.arrays import Array
 from lossmith.families.family import PROBABILITY
-from lossmith.families.numerics.continuous import Densities
+from lossmith.families.numerics.continuous import Axis, Densities
 from lossmith.families.numerics.discrete import Counts, search
 from lossmith.families.numerics.interpolation import interpolated
 from lossmith.families.numerics.members import Members
@@ -98,8 +98,7 @@ def _wrapped(members: Members, y: Array) -> Array:
 def _tail_probability(members: Members, y: Array, above: bool) -> Array:
     if (form := members.family.form("log_sf" if above else "log_cdf")) is not None:
         return np.exp(members.evaluate(form, {members.family.responses[0]: y}))
-    zero, (standard, shift, scale) = atom(members), standardised(members)
-    share = _numerical(standard, lambda rows, z: rows.share(z, above), (y - shift) / scale)
+    zero, share = atom(members), _at_response(members, lambda rows, z: rows.share(z, above), y)
     return np.where(zero == 1, 0, (1 - zero) * share) + zero * ((y < 0) == above)
 
 
@@ -115,16 +114,21 @@ def quantile(members: Members, level: Array) -> Array:
     is_shared = members.rows > 64 and not any(value.ndim for value in members.values)
     if family.domain.discrete and (is_stated or is_shared) and ((level > 0) & (level < 1 - 1e-9)).all():
         return _searched_quantile(members, np.broadcast_to(level, members.rows))
-    zero, (standard, shift, scale) = atom(members), standardised(members)
-    lower, upper, at_zero = level, 1 - level, np.zeros((), dtype=bool)
-    if has_atom(family):
-        negative = probability(members, np.zeros(())) - zero if family.domain.lower < 0 else 0.0
-        at_zero = (level >= negative) & (level <= negative + zero)
-        lower = np.where(at_zero, 1, np.where(level < negative, level, level - zero))
-        upper = np.where(at_zero, 1, np.where(level < negative, upper - zero, upper))
-    odds = np.log(lower) - np.log(upper)
-    found = _numerical(standard, lambda rows, x: rows.quantile(expit(x), expit(-x)), odds, signed=True)
-    return np.where(at_zero, 0, shift + scale * found)
+    standard, shift, scale = standardised(members)
+    return shift + scale * _numerical(standard, _quantile_at_odds, logit(level), signed=True)
+
+
+def _quantile_at_odds(located: Any, log_odds: Array) -> tuple[Array, Array]:
+    members, lower, upper = located.members, expit(log_odds), expit(-log_odds)
+    if not has_atom(members.family):
+        return located.quantile(lower, upper)
+    zero = atom(members)
+    negative = probability(members, np.zeros(())) - zero if members.family.domain.lower < 0 else 0.0
+    is_negative, is_zero = lower < negative, (lower >= negative) & (lower <= (negative + zero) * (1 + 1e-14))
+    lower = np.where(is_zero, 0.5, (lower - zero * ~is_negative) / (1 - zero))
+    upper = np.where(is_zero, 0.5, (upper - zero * is_negative) / (1 - zero))
+    found, total = located.quantile(lower, upper)
+    return np.where(is_zero, 0, found), total
 
 
 def _searched_quantile(members: Members, level: Array) -> Array:
@@ -169,15 +173,29 @@ def crps(members: Members, y: Array) -> Array:
         return ((shares.cumsum(axis=1) - ~reached)[:, :-1] ** 2).sum(axis=1)
     if (form := family.form("crps")) is not None and family.domain.contains(y).all():
         return members.evaluate(form, {family.responses[0]: y})
-    zero, (standard, shift, scale) = atom(members), standardised(members)
+    is_infinite, zero = np.isinf(y), atom(members)
+    y = np.where(is_infinite, 0, _wrapped(members, y))
+    if not has_atom(family):
+        return np.where(is_infinite, np.inf, _at_response(members, lambda rows, z: rows.crps(z), y, in_units=True))
+    # The score of a mixture of two is the mixture of their scores, less a share of the distance between them.
+    at_zero = _numerical(members, lambda rows, z: rows.crps(z), np.zeros(()))
+    score, y = at_zero.copy(), np.broadcast_to(y, members.rows)
+    if len(others := np.flatnonzero(y)):
+        score[others] = _at_response(members.take(others), lambda rows, z: rows.crps(z), y[others], in_units=True)
+    score = zero * np.abs(y) + np.where(zero == 1, 0, (1 - zero) * (score - zero * at_zero))
+    return np.where(is_infinite, np.inf, score)
 
-    def without_atom(at: Array) -> Array:
-        return scale * _numerical(standard, lambda rows, z: rows.crps(z), (at - shift) / scale)
 
-    score = without_atom(np.where(np.isinf(y), 0, _wrapped(members, y)))
-    if has_atom(family):
-        score = zero * np.abs(y) + np.where(zero == 1, 0, (1 - zero) * (score - zero * without_atom(np.zeros(()))))
-    return np.where(np.isinf(y), np.inf, score)
+def _at_response(members: Members, question: Question, y: Array, in_units: bool = False) -> Array:
+    """The answer at a value of the response, which is stretched so that the answer is smooth up to the ends."""
+    standard, shift, scale = standardised(members)
+    z, axis = (y - shift) / scale, Axis(members.family.domain)
+    stretched = axis.to_u(z)
+    if members.family.domain.discrete or not axis.ends or not np.isfinite(stretched).all():
+        found = _numerical(standard, question, z)
+    else:
+        found = _numerical(standard, lambda rows, u: question(rows, axis.to_y(u)), stretched)
+    return scale * found if in_units else found
 
 
 def _numerical(members: Members, question: Question, argument: Array, signed: bool = False) -> Array:

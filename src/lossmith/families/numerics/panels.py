@@ -11,7 +11,7 @@ import numpy as np
 from lossmith.arrays import Array
 
 # The error allowed on a panel, and the mass that may be left out, as shares of the probability that is sought.
-TOLERANCE, NEGLIGIBLE = 2e-11, 1e-15
+TOLERANCE, NEGLIGIBLE = 3e-10, 1e-13
 # A row with this many unfinished panels is chasing rounding noise.
 MOST_OPEN_PANELS = 96
 

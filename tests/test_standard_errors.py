@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import lossmith as ls
-from lossmith.model import covariance
+from lossmith.model import clusters
 
 smf = pytest.importorskip("statsmodels.formula.api")
 sm = pytest.importorskip("statsmodels.api")
@@ -118,7 +118,7 @@ def test_clusters_follow_their_rows_when_some_are_dropped(rows):
 def test_clusters_that_straddle_chunks(rows, monkeypatch):
     fit = ls.fit("real ~ x", rows)
     whole = fit.covariance(cluster="firm")
-    monkeypatch.setattr(covariance, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(clusters, "CHUNK_CELLS", 1)
     assert_allclose(fit.covariance(cluster="firm"), whole)
 
 

@@ -19,8 +19,8 @@ from lossmith.model.fitted import ByParameter, Model
 from lossmith.model.fitting import fit_problem
 from lossmith.model.problem import Batch
 from lossmith.model.profile import Intervals
-from lossmith.model.propagation import critical_value
-from lossmith.model.revisit import original_rows
+from lossmith.model.propagation import critical_value, require_uncertainty
+from lossmith.model.revisit import only_batch, original_table
 from lossmith.tables.batches import Batches
 from lossmith.threads import single_threaded_blas
 
@@ -68,13 +68,15 @@ class Bootstrap:
 def bootstrap(model: Model, replicates: int, seed: int | None) -> Bootstrap:
     if not isinstance(replicates, numbers.Integral) or replicates < 2:
         raise InputError(f"replicates must be a whole number from 2, such as 999, and is {replicates!r}.")
-    batch, problem = original_rows(model, _PURPOSE), model.require_training(_PURPOSE).setup.problem
+    require_uncertainty(model)
+    problem = model.require_training(_PURPOSE).setup.problem
+    batch = only_batch(problem.batches, _PURPOSE)
     for option in _UNKNOWN_CENSORING.keys() & model.recipe.sources.keys():
         raise InputError(
             f"The bootstrap cannot repeat the censoring that `{option}` records: the data do not say "
             f"{_UNKNOWN_CENSORING[option]}. Use profile intervals."
         )
-    batch, truth = _one_row_each(batch, model.distribution(problem.table))
+    batch, truth = _one_row_each(batch, model.distribution(original_table(model, _PURPOSE)))
     random, index, draws = np.random.default_rng(seed), coefficient_index(model), []
     with single_threaded_blas():
         for _ in range(replicates):

@@ -10,23 +10,24 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lossmith.arrays import Array
-from lossmith.errors import InputError, unknown, warn
+from lossmith.errors import InputError, unknown
 from lossmith.hypotheses.design import CHUNK_CELLS, CrossProduct, backend
-from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.clusters import cluster_meat
+from lossmith.model.fitted import Model, Uncertainty
 from lossmith.model.kink_information import sandwich_parts
 from lossmith.model.kinks import is_kinked
+from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
-from lossmith.model.propagation import Jacobians, covariances, require_uncertainty
-from lossmith.model.revisit import expansion, only_batch, revisited, training_jacobians
+from lossmith.model.propagation import covariances, require_uncertainty
+from lossmith.model.revisit import batch_jacobians, expansion, revisited
 from lossmith.solvers.curvature import Curvature
-from lossmith.tables.columns import Matrix, as_column
+from lossmith.tables.partitioned import Surveyed
 from lossmith.tables.table import Table
 from lossmith.threads import chunks, single_threaded_blas
 
@@ -89,14 +90,13 @@ def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
         raise InputError(f"HC1 needs more observations ({count:g}) than coefficients ({spent}). Use 'HC0'.")
     if cluster is None:
         if meat is None or kind == "HC3":
-            meat = batches.total(functools.partial(_meat, model, training, bread if kind == "HC3" else None))
+            work = functools.partial(_meat, objective.loss, training.point, bread if kind == "HC3" else None)
+            meat, alone = batches.total(work)
+            if alone and not usual.undetermined.any():
+                _refuse_lone_row(training.setup.problem.table, alone[0])
         factor, method, degrees = count / (count - spent) if kind == "HC1" else 1, kind, usual.residual_degrees
     else:
-        batch = only_batch(batches, purpose)
-        codes = _cluster_codes(training.setup.problem.table, cluster)
-        groups = int(codes.max()) + 1
-        scores = objective.loss.by_row(training.point, 1, batch)[1]
-        meat = _cluster_meat(training_jacobians(model, training, batch), scores, codes, len(bread))
+        meat, groups = cluster_meat(model, training, cluster)
         factor = groups / (groups - 1) * (count - 1) / (count - spent) if kind == "HC1" else 1
         method, degrees = f"{kind} over {groups:,} clusters", groups - 1
     covariance, undetermined = factor * bread @ meat @ bread, usual.undetermined
@@ -130,14 +130,26 @@ def _coefficients_spent(model: Model, bread: Array) -> int:
     return len(bread) - len(idle)
 
 
-def _meat(model: Model, training: Training, bread: Array | None, batch: Batch) -> Array:
-    """The sum of the outer products of the rows' scores, which given `bread` are first freed of their own pull."""
-    loss, jacobians = training.setup.objective.loss, training_jacobians(model, training, batch)
-    _, scores, curvatures = loss.by_row(training.point, 1 if bread is None else 2, batch)
-    weights = 1.0 if batch.weights is None else batch.weights
-    if bread is not None:
-        scores = {k: scores[k] / (1 - _leverages(model, jacobians, bread, curvatures, weights, k)) for k in scores}
-    meat = np.zeros((len(training.point),) * 2)
+def _meat(loss: RowLoss, point: Array, bread: Array | None, batch: Batch) -> tuple[Array, list[int]]:
+    """The sum of the outer products of the rows' scores, which given `bread` are first freed of their own pull.
+
+    With it comes the first row, if any, that alone settles a coefficient of the first predictor.
+    """
+    jacobians, (_, scores, curvatures) = (
+        batch_jacobians(loss, point, batch),
+        loss.by_row(point, 1 + (bread is not None), batch),
+    )
+    weights, alone = 1.0 if batch.weights is None else batch.weights, []
+    for k in scores if bread is not None else ():
+        variances = np.abs(covariances(jacobians, np.asarray(bread), {k: 1.0})[k])
+        if (k, k) in curvatures and curvatures[k, k].any():
+            leverages = np.maximum(curvatures[k, k], 0) / weights * variances
+        else:  # a kinked loss has no curvature by row, but its squared score has the same mean
+            leverages = np.sum(scores[k] ** 2 / weights) / batch.weight * variances
+        alone += np.flatnonzero((np.abs(leverages - 1) < 1e-7) & (k == 0))[:1].tolist()
+        # Only beside other parameters, or at a boundary, can a curvature by row give a share of 1 or more.
+        scores[k] = scores[k] / (1 - np.where(leverages < 1 - 1e-7, leverages, 0.5))
+    meat = np.zeros((len(point),) * 2)
     for a, b in itertools.combinations_with_replacement(scores, 2):
         (left, first), (right, second) = jacobians[a], jacobians[b]
         cross, products = CrossProduct(first, second), scores[a] * scores[b] / weights
@@ -145,78 +157,11 @@ def _meat(model: Model, training: Training, bread: Array | None, batch: Batch) -
             cross.add(products[rows], rows, backend(loss.compiled))
         meat[left, right] = cross.matrix()
         meat[right, left] = meat[left, right].T
-    return meat
+    return meat, alone
 
 
-def _leverages(
-    model: Model,
-    jacobians: Jacobians,
-    bread: Array,
-    curvatures: Mapping[tuple[int, int], Array],
-    weights: Array | float,
-    k: int,
-) -> Array:
-    """How much of its own value each observation puts into predictor k."""
-    span, variances = jacobians[k][0], np.abs(covariances(jacobians, bread, {k: 1.0})[k])
-    if (k, k) in curvatures and curvatures[k, k].any():
-        leverages = np.maximum(curvatures[k, k], 0) / weights * variances
-    else:  # a kinked loss has no curvature by row, and leverages add up to the number of coefficients
-        leverages = variances * (span.stop - span.start) / np.sum(weights * variances)
-    alone = np.abs(leverages - 1) < 1e-7
-    if k == 0 and alone.any() and not require_uncertainty(model).undetermined[span].any():
-        row = model.require_training("HC3").setup.problem.table.describe_row(int(np.argmax(alone)))
-        raise InputError(
-            f"HC3 is undefined, as {row} alone settles a coefficient. Merge levels of one row, or use 'HC1'."
-        )
-    # Only beside other parameters, or at a boundary, can a curvature by row give a share of 1 or more.
-    return np.where(leverages < 1 - 1e-7, leverages, 0.5)
-
-
-def _cluster_meat(jacobians: Jacobians, scores: Mapping[int, Array], codes: Array, size: int) -> Array:
-    order = np.argsort(codes, kind="stable")
-    meat, carried, last = np.zeros((size, size)), np.zeros(size), -1
-    for part in chunks(slice(0, len(order)), max(CHUNK_CELLS // (size + 1), 64)):
-        rows = order[part]
-        by_row = np.zeros((len(rows), size))
-        for k, (span, design) in jacobians.items():
-            by_row[:, span] += design.take(rows).dense() * scores[k][rows, None]
-        sums = np.add.reduceat(by_row, np.flatnonzero(np.diff(codes[rows], prepend=-1)))
-        if codes[rows[0]] == last:
-            sums[0] += carried
-        else:
-            meat += np.outer(carried, carried)
-        meat += sums[:-1].T @ sums[:-1]
-        carried, last = sums[-1], codes[rows[-1]]
-    return meat + np.outer(carried, carried)
-
-
-def _cluster_codes(table: Table, cluster: Any) -> Array:
-    """Each fitted row's cluster, numbered from 0, from a column or from an array over the rows given or fitted."""
-    name = cluster if isinstance(cluster, str) else "cluster"
-    column = table.column(cluster) if isinstance(cluster, str) else as_column(name, cluster)
-    if isinstance(column, Matrix):
-        raise InputError(f"{name!r} must be one column, with a cluster's label for each row.")
-    if not isinstance(cluster, str) and np.asarray(cluster).dtype.kind in "iu":
-        codes = pd.factorize(np.ravel(cluster))[0]  # as floats, long identifiers would fall together
-    else:
-        codes = column.labels.codes
-    if len(codes) != table.rows:
-        if table.positions is None or len(codes) != table.given_rows:
-            raise InputError(
-                f"cluster has {len(codes):,} values for {table.given_rows:,} rows. Give one for each row of the "
-                "table that was fitted, or the name of a column."
-            )
-        codes = codes[table.positions]
-    if (codes < 0).any():
-        raise InputError(
-            f"The cluster {name!r} is missing in {table.describe_row(int(np.argmax(codes < 0)))}. "
-            "Fill it in, or leave such rows out of the fit."
-        )
-    codes = pd.factorize(codes)[0]
-    if not codes.any():
-        raise InputError(f"Every row is in the same cluster of {name!r}. Errors by cluster need at least two.")
-    if codes.max() < 9:
-        warn(
-            f"With only {codes.max() + 1} clusters of {name!r}, the standard errors are rough and tend to be too small."
-        )
-    return codes
+def _refuse_lone_row(table: Table, row: int) -> None:
+    place = "one row" if isinstance(table, Surveyed) else table.describe_row(row)
+    raise InputError(
+        f"HC3 is undefined, as {place} alone settles a coefficient. Merge levels of one row, or use 'HC1'."
+    )

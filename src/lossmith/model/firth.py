@@ -19,7 +19,7 @@ from lossmith.model import diagnosis
 from lossmith.model.assembly import assemble
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model, Uncertainty
-from lossmith.model.objective import LikelihoodObjective
+from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.problem import Batch
 from lossmith.model.setup import Setup
 from lossmith.model.starts import start_values
@@ -59,17 +59,16 @@ class Jeffreys:
     """An objective less half the log-determinant of its Fisher information."""
 
     def __init__(self, objective: LikelihoodObjective) -> None:
-        self.objective, self.likelihood = objective, objective.loss.likelihood
+        self.objective, self.fisher = objective, _Fisher(objective.loss)
         self.rows, self.weight, self.reach, self.drift = (
             objective.rows,
             objective.weight,
             objective.reach,
             objective.drift,
         )
-        self.spans, self.size = list(objective.loss.hypothesis.spans.values()), objective.size
 
     def information(self, point: Array) -> Array:
-        return self.objective.batches.total(functools.partial(self._information, point))
+        return self.objective.batches.total(functools.partial(self.fisher.information, point))
 
     def evaluate(self, point: Array, order: int) -> Evaluation:
         plain, information = self.objective.evaluate(point, order), self.information(point)
@@ -79,8 +78,10 @@ class Jeffreys:
         if order == 0:
             return Evaluation(value, plain.gradient, plain.hessian)
         inverse = curvature.inverse()
-        exact = order == 2 and self.rows * len(self.spans) * self.size**3 <= _EXACT_WORK
-        gradient, hessian, slopes = self.objective.batches.total(functools.partial(self._traces, point, inverse, exact))
+        exact = order == 2 and self.rows * len(self.fisher.spans) * self.fisher.size**3 <= _EXACT_WORK
+        gradient, hessian, slopes = self.objective.batches.total(
+            functools.partial(self.fisher.traces, point, inverse, exact)
+        )
         if exact:
             products = inverse @ slopes
             hessian -= np.tensordot(products, products, axes=((1, 2), (2, 1)))
@@ -88,13 +89,21 @@ class Jeffreys:
             value, plain.gradient - gradient / 2, plain.hessian - exact * hessian / 2 if order == 2 else plain.hessian
         )
 
-    def _information(self, point: Array, batch: Batch) -> Array:
+
+class _Fisher:
+    """The Fisher information of one batch. It holds no rows, so it is small enough to send to them."""
+
+    def __init__(self, loss: RowLoss) -> None:
+        self.loss, self.likelihood = loss, loss.likelihood
+        self.spans, self.size = list(loss.hypothesis.spans.values()), loss.hypothesis.size
+
+    def information(self, point: Array, batch: Batch) -> Array:
         total = np.zeros((self.size, self.size))
         for part, designs, predictors in self._chunks(point, batch):
             total += self._crossed(designs, self._by_row(part, predictors, {}))
         return total
 
-    def _traces(self, point: Array, inverse: Array, exact: bool, batch: Batch) -> tuple[Array, Array, Array]:
+    def traces(self, point: Array, inverse: Array, exact: bool, batch: Batch) -> tuple[Array, Array, Array]:
         """The first and second derivatives of trace(inverse @ information), and the information's own slopes."""
         count, size = len(self.spans), self.size
         gradient, hessian, slopes = np.zeros(size), np.zeros((size, size)), np.zeros((size * exact, size, size))
@@ -120,7 +129,7 @@ class Jeffreys:
 
     def _chunks(self, point: Array, batch: Batch) -> Iterator[tuple[Batch, list[Array], list[Array]]]:
         """Some rows at a time, with the dense design of each free predictor and the values of all predictors."""
-        loss = self.objective.loss
+        loss = self.loss
         size = min(max(CHUNK_CELLS // (self.size + len(self.spans) ** 2), 256), MAX_CHUNK_ROWS)
         for rows in chunks(slice(0, batch.rows), size):
             part = batch.take(np.arange(rows.start, rows.stop))

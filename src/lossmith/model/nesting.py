@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from lossmith.arrays import Array
@@ -9,9 +11,20 @@ from lossmith.errors import InputError, unknown
 from lossmith.hypotheses.design import Design, normal_equations
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.fitted import Model
-from lossmith.model.problem import Batch
-from lossmith.model.revisit import is_firth, original_rows
+from lossmith.model.problem import Batch, encode
+from lossmith.model.revisit import (
+    columns_read,
+    is_firth,
+    is_unchanged,
+    original_table,
+    scored,
+    surveyed_with,
+    without_rows,
+)
 from lossmith.solvers.curvature import Curvature
+from lossmith.tables.batches import add
+from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.table import Table
 
 _PURPOSE = "A likelihood-ratio test"
 
@@ -48,8 +61,7 @@ def lies_on_boundary(smaller: Model, larger: Model, nested: str | None = None) -
         raise unknown("kind of nesting", nested, ["interior", "boundary"])
     if is_firth(smaller) or is_firth(larger):
         raise InputError("Firth's penalty differs between two models, so they do not compare. Use fit.term_tests().")
-    small, large = (original_rows(model, _PURPOSE) for model in (smaller, larger))
-    _require_same_rows(smaller, larger, small, large)
+    small, large = _same_rows(smaller, larger)
     if smaller.degrees_of_freedom == larger.degrees_of_freedom:
         raise _not_nested("they have equally many coefficients")
     if nested is not None:
@@ -83,23 +95,39 @@ def _not_nested(reason: str) -> InputError:
     return InputError(f"Neither fit is nested in the other: {reason}. Compare them by AIC, or with lossmith.compare.")
 
 
-def _require_same_rows(smaller: Model, larger: Model, small: Batch, large: Batch) -> None:
-    if small.rows != large.rows:
+def _same_rows(smaller: Model, larger: Model) -> tuple[Batch, Batch]:
+    """The rows that both were fitted to or, where they are streamed, a sample of them, as each encodes them."""
+    models = (smaller, larger)
+    tables = [original_table(model, _PURPOSE) for model in models]
+    if smaller.rows != larger.rows:
         raise InputError(
-            f"The fits are to different rows ({small.rows:,} and {large.rows:,}), so their likelihoods do not "
+            f"The fits are to different rows ({smaller.rows:,} and {larger.rows:,}), so their likelihoods do not "
             "compare. Where missing values are the cause, drop those rows before making both fits."
         )
-    positions = (model.require_training(_PURPOSE).setup.problem.table.positions for model in (smaller, larger))
-    first, second = positions
-    same = first is None or second is None or np.array_equal(first, second)
+    for model, other, table in zip(models, models[::-1], tables, strict=True):
+        if isinstance(table, Surveyed):  # the other fit has the same rows if it has the same likelihood on these
+            both = surveyed_with(model, table, columns_read(other))
+            sums = both.parts.each(functools.partial(_loss, without_rows(other)))
+            same = both.tally.rows == other.rows and is_unchanged(other, *functools.reduce(add, sums))
+            small, large = (encode(both, each.family, each.inputs, each.predictors.encoders) for each in models)
+            break
+    else:
+        first, second = (table.positions for table in tables)
+        same = first is None or second is None or np.array_equal(first, second)
+        small, large = (model.require_training(_PURPOSE).setup.problem.batches.first for model in models)
     weights = (np.ones(batch.rows) if batch.weights is None else batch.weights for batch in (small, large))
-    same = same and np.array_equal(*weights) and len(small.data) == len(large.data)
-    known = [[known.name for known in model.family.known] for model in (smaller, larger)]
-    if not (same and known[0] == known[1] and all(map(np.array_equal, small.data, large.data))):
+    symbols = [[symbol.name for symbol in model.family.data_symbols] for model in models]
+    same = same and np.array_equal(*weights) and symbols[0] == symbols[1]
+    if not (same and all(map(np.array_equal, small.data, large.data))):
         raise InputError(
             "The fits differ in their rows, responses, weights or censoring, so their likelihoods do not compare. "
             "Make both from the same table, with the same response and options."
         )
+    return small, large
+
+
+def _loss(model: Model, table: Table) -> tuple[float, float]:
+    return scored(model, table)[0]
 
 
 def _contains(smaller: Model, small: Batch, k: int, larger: Model, large: Batch, place: int) -> bool:

@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import scipy.linalg
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
+from lossmith.families.likelihood import Likelihood
+from lossmith.hypotheses.curve import Curved
 from lossmith.hypotheses.linear import Linear
 from lossmith.kernels.kernel import kernel_for
 from lossmith.model.firth import Jeffreys
 from lossmith.model.fitted import Model, Training
+from lossmith.model.objective import RowLoss
 from lossmith.model.optimise import optimise_within
 from lossmith.model.problem import Batch
 from lossmith.model.propagation import Jacobians, require_uncertainty
 from lossmith.model.starts import start_values
+from lossmith.model.usable import complete_rows
 from lossmith.solvers import newton
 from lossmith.solvers.objective import Objective, Solution, Stop
 from lossmith.solvers.views import View, Viewed
 from lossmith.tables.batches import Batches
+from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.partitions import PartitionedBatches, needs_memory
+from lossmith.tables.table import Table
 
 _EPS = float(np.finfo(float).eps)
 
@@ -39,41 +49,71 @@ def revisited(model: Model, purpose: str) -> Training:
     training = model.require_training(purpose)
     if not math.isfinite(model.log_likelihood):
         raise InputError(f"{purpose} needs some noise, and the residuals of this fit are all zero.")
-    loss = training.setup.objective.loss
-
-    def sums(batch: Batch) -> tuple[float, float]:
-        losses, slopes, _ = loss.by_row(training.point, 1, batch)
-        return _loss_and_rounding(model, losses, slopes.get(0), batch)
-
-    _require_unchanged(model, purpose, *training.setup.objective.batches.total(sums))
+    objective = training.setup.objective
+    require_unchanged(
+        model, purpose, *objective.batches.total(functools.partial(_sums, objective.loss, training.point))
+    )
     return training
 
 
-def original_rows(model: Model, purpose: str) -> Batch:
-    """The rows as they were encoded. The objective may hold a copy, so these are checked in their own right."""
-    problem = revisited(model, purpose).setup.problem
-    batch, predictors = only_batch(problem.batches, purpose), model.predictor_values(problem.table)
-    kernel = kernel_for(model.likelihood, tuple(not np.ndim(values) for values in predictors), 1, False)
-    sheet = kernel.sheet(batch.rows)
-    sheet.data[:], sheet.weights[:] = batch.data, 1 if batch.weights is None else batch.weights
-    for line, values in zip(sheet.predictors, predictors, strict=True):
-        line[:] = values
-    kernel.run(sheet, batch.rows)
-    slopes = None if model.likelihood.fixed[0] else sheet.gradient[0]
-    _require_unchanged(model, purpose, *_loss_and_rounding(model, sheet.loss, slopes, batch))
-    return batch
+def _sums(loss: RowLoss, point: Array, batch: Batch) -> tuple[float, float]:
+    losses, scores, _ = loss.by_row(point, 1, batch)
+    return _loss_and_rounding(loss.likelihood, batch.data[0], losses, scores)
 
 
-def _loss_and_rounding(model: Model, losses: Array, slopes: Array | None, batch: Batch) -> tuple[float, float]:
+def _loss_and_rounding(
+    likelihood: Likelihood, y: Array, losses: Array, scores: dict[int, Array]
+) -> tuple[float, float]:
     rounding = 1e-11 * float(np.abs(losses).sum())
-    if slopes is not None and not model.likelihood.unit_free[0]:
+    if 0 in scores and not likelihood.unit_free[0]:
         # A response far from zero leaves few digits for its residual.
-        rounding += 64 * _EPS * float(np.abs(slopes) @ np.abs(batch.data[0]))
+        rounding += 64 * _EPS * float(np.abs(scores[0]) @ np.abs(y))
     return float(losses.sum()), rounding
 
 
-def _require_unchanged(model: Model, purpose: str, loss: float, rounding: float) -> None:
-    if not abs(loss + model.log_likelihood) <= rounding + 1e-4 * model.observations / model.rows:
+def scored(model: Model, table: Table) -> tuple[tuple[float, float], dict[int, Array]]:
+    """The loss of complete rows with its rounding, and each row's weighted score by predictor."""
+    inputs, family, predictors = model.inputs, model.family, model.predictor_values(table)
+    kernel = kernel_for(model.likelihood, tuple(not np.ndim(values) for values in predictors), 1, False)
+    sheet, weights = kernel.sheet(table.rows), inputs.weights(table)
+    sheet.data[:] = (*inputs.response_values(table, family), *inputs.known_values(table, family))
+    sheet.weights[:] = 1 if weights is None else weights
+    for line, values in zip(sheet.predictors, predictors, strict=True):
+        line[:] = values
+    kernel.run(sheet, table.rows)
+    scores = dict(zip(model.likelihood.free, sheet.gradient, strict=True))
+    return _loss_and_rounding(model.likelihood, sheet.data[0], sheet.loss, scores), scores
+
+
+def original_table(model: Model, purpose: str) -> Table:
+    """The rows that were fitted. The objective may hold a copy, so in memory these are checked in their own right."""
+    table = revisited(model, purpose).setup.problem.table
+    if not isinstance(table, Surveyed):
+        require_unchanged(model, purpose, *scored(model, table)[0])
+    return table
+
+
+def columns_read(model: Model) -> list[str]:
+    responses = (name for feature in model.inputs.responses for name in feature.columns)
+    return [*responses, *model.inputs.columns(model.inputs.sources), *model.predictors.columns]
+
+
+def surveyed_with(model: Model, table: Surveyed, columns: Iterable[str]) -> Surveyed:
+    """The streamed rows of a fit, with more of their columns. A row with a gap in one of those is left out."""
+    return cast(Surveyed, complete_rows(model.recipe, table, [*columns_read(model), *columns])[0])
+
+
+def without_rows(model: Model) -> Model:
+    """A model that is small enough to send to the rows."""
+    return dataclasses.replace(model, training=None)
+
+
+def is_unchanged(model: Model, loss: float, rounding: float) -> bool:
+    return abs(loss + model.log_likelihood) <= rounding + 1e-4 * model.observations / model.rows
+
+
+def require_unchanged(model: Model, purpose: str, loss: float, rounding: float) -> None:
+    if not is_unchanged(model, loss, rounding):
         raise InputError(
             f"{purpose} needs the training rows, which are not copied and have been changed since the fit. "
             "Fit it again, to a copy if they are to change again."
@@ -81,16 +121,18 @@ def _require_unchanged(model: Model, purpose: str, loss: float, rounding: float)
 
 
 def only_batch(batches: Batches[Batch], purpose: str) -> Batch:
-    if type(batches) is not Batches or len(batches.batches) != 1:
-        raise InputError(f"{purpose} needs the training rows in memory. Fit them as a table.")
-    return batches.batches[0]
+    if isinstance(batches, PartitionedBatches):
+        raise needs_memory(purpose)
+    return batches.first
 
 
-def training_jacobians(model: Model, training: Training, batch: Batch) -> Jacobians:
-    hypothesis = training.setup.hypothesis
-    if type(hypothesis) is not Linear:
-        return model.predictors.jacobians(training.setup.problem.table)
-    return {k: (span, batch.designs[hypothesis.used[k]]) for k, span in hypothesis.spans.items()}
+def batch_jacobians(loss: RowLoss, point: Array, batch: Batch) -> Jacobians:
+    """The slopes of each free predictor in the solver's coefficients, for rows of the objective."""
+    hypothesis = loss.hypothesis
+    designs = {k: batch.designs[slot] for k, slot in hypothesis.used.items()}
+    if isinstance(hypothesis, Curved):
+        designs[0] = hypothesis.slopes(point, batch.designs)
+    return {k: (span, designs[k]) for k, span in hypothesis.spans.items()}
 
 
 def is_firth(model: Model) -> bool:

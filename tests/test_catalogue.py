@@ -233,6 +233,15 @@ def test_tweedie_among_very_many_events_is_its_saddle_point():
     assert_allclose(value_of(family, family.log_density, (y, 1, 1.3), y), -np.log(2 * np.pi * y**1.3) / 2, rtol=1e-10)
 
 
+def test_the_limits_of_tweedie_and_the_skew_normal_are_named(rng):
+    table = {"y": rng.lognormal(0, 1, 200)}
+    with pytest.warns(ls.LossmithWarning, match="nu goes to 2"):
+        assert_allclose(*(ls.fit("y ~ 1", table, name).log_likelihood for name in ("tweedie", "gamma")), rtol=1e-9)
+    with pytest.warns(ls.LossmithWarning, match="nu goes to infinity"):
+        fit = ls.fit("y ~ 1", table, "skew_normal")
+    assert_allclose(fit.log_likelihood, stats.halfnorm(*stats.halfnorm.fit(table["y"])).logpdf(table["y"]).sum(), 1e-8)
+
+
 def test_a_held_shape_gets_a_start_inside_the_support(rng):
     y = stats.genextreme(0.4).rvs(200, random_state=rng)
     fit = ls.fit("y ~ 1", {"y": y}, "gev", nu=-0.7)

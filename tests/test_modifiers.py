@@ -175,3 +175,22 @@ def test_only_a_censored_time_may_be_zero_and_none_negative():
             ls.fit("y ~ 1", {"y": [1, 3, y, 4]}, "weibull", event=[1, 1, event, 1])
     with_zero = ls.fit("y ~ 1", {"y": [1, 3, 0, 4]}, "weibull", event=[1, 1, 0, 1])
     assert_allclose(with_zero.log_likelihood, ls.fit("y ~ 1", {"y": [1, 3, 4]}, "weibull").log_likelihood)
+
+
+@pytest.mark.parametrize(("name", "unit"), [("gaussian", 1e-9), ("logistic", 1e9), ("lognormal", 1), ("weibull", 1)])
+@pytest.mark.parametrize("level", ["a", "b"])
+def test_a_level_that_is_wholly_censored_is_named_and_gets_no_standard_error(name, unit, level, lifetimes):
+    group = np.resize(list("abc"), ROWS)
+    table = lifetimes | {"time": lifetimes["time"] * unit, "g": group, "died": lifetimes["died"] * (group != level)}
+    with pytest.warns(ls.LossmithWarning, match="'g.*censored on one side"):
+        fit = ls.fit("time ~ x + g", table, name, event="died")
+    rest = ls.fit("time ~ x + g", {k: v[group != level] for k, v in table.items()}, name, event="died")
+    assert np.isnan(fit.std_errors()["mu"]["g[T.b]"])
+    assert_allclose(fit.log_likelihood, rest.log_likelihood, rtol=1e-9)
+    assert_allclose(fit.std_errors()["mu"]["x"], rest.std_errors()["mu"]["x"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("options", "side"), [({"event": 0}, "right"), ({"censor_below": 99}, "left")])
+def test_rows_that_are_all_censored_on_one_side_are_refused(options, side, lifetimes):
+    with pytest.raises(ls.InputError, match=f"Every row of 'time' is {side}-censored"):
+        ls.fit("time ~ x", lifetimes, "weibull", **options)

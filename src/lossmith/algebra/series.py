@@ -32,6 +32,7 @@ from lossmith.algebra.primitives import (
     log,
     log1mexp,
     log1p,
+    logsumexp,
     magnitude,
     maximum,
     minimum,
@@ -105,9 +106,12 @@ def _tweedie_term(j: Node, log_events: Node, shape: Node) -> Node:
 def _tweedie_series(log_events: Node, shape: Node) -> Node:
     events = exp(log_events)
     total = _bell(_tweedie_term, (log_events, shape), events, events / (1 + shape), 1, math.inf)
-    # Among very many events the terms blur, and the saddle point's value is exact to their rounding.
-    saddle = 0.5 * (log_events - log1p(shape)) + HALF_LOG_TWO_PI - (stirling(events) + stirling(events * shape))
-    return where(events < 1e11, total, saddle) + 0.5 * log(shape) - 2 * HALF_LOG_TWO_PI
+    # Among many events the sum's derivatives blur, and Laplace's method is exact but for 1 / events^2.
+    variance = 1 / ((1 + shape) * events)
+    counts = (events * (1 + variance / 2 + side * sqrt(variance)) for side in (-1, 1))
+    rest = logsumexp(*(-stirling(j) - stirling(j * shape) for j in counts)) - math.log(2)
+    many = 0.5 * (log_events - log1p(shape)) + HALF_LOG_TWO_PI - variance / 24 + rest
+    return where(events < 1e6, total, many) + 0.5 * log(shape) - 2 * HALF_LOG_TWO_PI
 
 
 def _exact_tweedie_series(log_events: mpmath.mpf, shape: mpmath.mpf) -> mpmath.mpf:

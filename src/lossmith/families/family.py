@@ -35,6 +35,8 @@ class Parameter:
     option: str | None
     start: str | None = None
     held: float | None = None
+    # Whether it has no units though its link is the identity, so that its running to infinity can be seen.
+    unit_free: bool = False
 
     @property
     def symbol(self) -> sympy.Symbol:

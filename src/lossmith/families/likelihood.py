@@ -45,7 +45,7 @@ class Likelihood:
         """Per predictor, whether a change of 1 is sizeable whatever the units of the response."""
         discrete = self.family.domain.discrete
         return tuple(
-            link.unit_free or (discrete and (p.domain == "real" or link.name == "softplus"))
+            link.unit_free or p.unit_free or (discrete and (p.domain == "real" or link.name == "softplus"))
             for p, link in zip(self.family.parameters, self.links, strict=True)
         )
 

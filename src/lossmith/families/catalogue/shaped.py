@@ -15,13 +15,18 @@ _Z = {"z": "(y - mu)/sigma"}
 _LEAN = "where(average((y - mean)**3) < 0, -1, 1)"
 _LOG_STUDENT = "lgamma((tau + 1)/2) - lgamma(tau/2) - log(tau*pi)/2 - (tau + 1)*log(1 + z**2/tau)/2"
 
+
+def _slant(start: str) -> Parameter:
+    return Parameter("nu", "real", "identity", "nu", start, unit_free=True)
+
+
 skew_normal = declare(
     "skew_normal",
     "log(2) - log(2*pi)/2 - log(sigma) - z**2/2 + log_normal_cdf(nu*z)",
     "real",
     parameter("mu", "real", f"mean - sd*{_LEAN}"),
     parameter("sigma", "positive", "1.4*sd"),
-    parameter("nu", "real", f"2*{_LEAN}"),
+    _slant(f"2*{_LEAN}"),
     let={**_Z, "shift": "sqrt(2/pi)*nu/sqrt(1 + nu**2)"},
     about="Mildly skewed noise with light tails (Azzalini's); nu = 0 is the Gaussian.",
     mean="mu + sigma*shift",
@@ -34,7 +39,7 @@ skew_t = declare(
     "real",
     parameter("mu", "real", "median - iqr*where(mean < median, -1, 1)/2"),
     parameter("sigma", "positive", "0.85*iqr"),
-    parameter("nu", "real", "where(mean < median, -1, 1)"),
+    _slant("where(mean < median, -1, 1)"),
     parameter("tau", "positive", "5"),
     let={**_Z, "shift": "nu/sqrt(1 + nu**2)*sqrt(tau/pi)*exp(-log_rising((tau - 1)/2, 1/2))"},
     about="Skewed noise with outliers (Azzalini's); nu = 0 is Student's t with tau degrees of freedom.",

@@ -65,6 +65,13 @@ def _priors(setup: SmoothSetup) -> Priors:
     return Priors(setup.roughness, len(setup.hypothesis.runs), setup.leading, tilt)
 
 
+def _stages(setup: SmoothSetup) -> list[Array]:
+    """Until the mean is roughly right the data say little about spread, and until both are, little about shape."""
+    others = setup.owners[~setup.leading]
+    second = setup.owners == others.min(initial=setup.owners.max() + 1)
+    return [setup.leading, second, *([setup.leading | second] if np.any(others != others[:1]) else [])]
+
+
 def _choose_stably(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
     """With few rows to a coefficient, mean and scale together form a funnel that Newton's method runs down.
 
@@ -85,7 +92,7 @@ def _choose(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
     for is_first in (True, False, False):
         setup = smooth_kinks.blunted(setup, corners, point, is_first)
         priors = _priors(setup)
-        start = smoothness.first_guess(setup.objective, priors, point) if is_first else point
+        start = smoothness.first_guess(setup.objective, priors, point, _stages(setup)) if is_first else point
         posterior, solution = smoothness.choose(setup.objective, priors, start, settled=_SETTLED_KINKS)
         point = solution.point
     return setup, posterior, solution
@@ -97,11 +104,13 @@ def _choose_from_cold(setup: SmoothSetup, cold: Array) -> tuple[Posterior, Solut
     has_levels = any(isinstance(p.feature, Groups) or isinstance(p.feature.by, Factor) for p in setup.pieces)
     if 4 * wanted <= objective.rows and not has_levels:
         sample = dataclasses.replace(objective, raw=objective.raw.sample(wanted))
-        _, rough = smoothness.choose(sample, priors, smoothness.first_guess(sample, priors, cold), settled=1)
+        _, rough = smoothness.choose(
+            sample, priors, smoothness.first_guess(sample, priors, cold, _stages(setup)), settled=1
+        )
         warm = objective.evaluate(rough.point, 2)
         if warm.is_finite and warm.value / objective.weight < sample.evaluate(cold, 0).value / sample.weight:
             return smoothness.choose(objective, priors, rough.point, is_near=True)
-    return smoothness.choose(objective, priors, smoothness.first_guess(objective, priors, cold))
+    return smoothness.choose(objective, priors, smoothness.first_guess(objective, priors, cold, _stages(setup)))
 
 
 def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:

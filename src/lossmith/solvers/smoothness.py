@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -91,7 +91,7 @@ class Posterior:
 
 @dataclass(frozen=True, eq=False)
 class Priors:
-    """`roughness` has a row per prior. `leading` marks the coefficients to fit before the others are let go.
+    """`roughness` has a row per prior. `leading` marks the coefficients that start with more freedom.
 
     `tilt` gives the gradient of the marginal likelihood's determinant, from a point, its degrees of freedom and its
     curvature.
@@ -103,16 +103,19 @@ class Priors:
     tilt: Callable[[Array, Array, Arrow], Array]
 
 
-def first_guess(objective: Objective, priors: Priors, start: Array) -> Array:
-    """A point near enough for the quadratic model to tell something, reached under moderate priors."""
+def first_guess(objective: Objective, priors: Priors, start: Array, stages: Sequence[Array]) -> Array:
+    """A point near enough for the quadratic model to tell something, reached under moderate priors.
+
+    Each of the `stages` marks the coefficients that move in it.
+    """
     point, zero = start, np.zeros(len(start))
-    for moving in (priors.leading, ~priors.leading):
+    for moving in stages:
         found = objective.evaluate(point, 2)
         if moving.any() and found.is_finite:
             sizes = np.abs(found.hessian[diagonal_places(found.hessian, priors.runs)])
             precision = np.exp(_moderate(found.hessian, priors)) @ priors.roughness
             posterior = Posterior(objective, priors.runs, precision, zero, damping=1e6 * sizes * ~moving)
-            point = stepped(posterior, point, 0.01 * objective.rows, 10).point
+            point = stepped(posterior, point, 0.01 * objective.rows, 30).point
     return point
 
 

@@ -60,6 +60,9 @@ class AdditivePredictors(LinearPredictors):
 
     is_penalised = True
 
+    def varies(self, k: int) -> bool:
+        return super().varies(k) or any(term.predictor == k for term in self.terms)
+
     def feature(self, term: Term) -> Penalised:
         parts = self.encoders[self._slot(term.predictor)].penalised
         return next(cast(Penalised, part.feature) for part, span in parts if span.start <= term.start < span.stop)

@@ -18,7 +18,7 @@ _BLAS_FROM_COLUMNS = 400
 _unsigned = np.uint64  # spares Numba's test for a negative index, which would stop vectorisation
 
 
-def _compiled(function: Callable[..., None]) -> Any:
+def jit(function: Callable[..., None]) -> Any:
     options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
     try:
         return numba.njit(cache=True, **options)(function)
@@ -84,7 +84,7 @@ def _csr(block: Any) -> tuple[Array, Array, Array]:
     return block.indptr, block.indices, block.data
 
 
-@_compiled
+@jit
 def _dot_each_line(matrix: Array, first_line: int, first_cell: int, vector: Array, out: Array) -> None:
     for i in range(len(out)):
         line, total = matrix[first_line + i], 0.0
@@ -93,7 +93,7 @@ def _dot_each_line(matrix: Array, first_line: int, first_cell: int, vector: Arra
         out[i] += total
 
 
-@_compiled
+@jit
 def _sum_of_lines(matrix: Array, first_line: int, first_cell: int, vector: Array, out: Array) -> None:
     whole = len(vector) - len(vector) % 4
     for i in range(0, whole, 4):
@@ -109,7 +109,7 @@ def _sum_of_lines(matrix: Array, first_line: int, first_cell: int, vector: Array
             out[j] += factor * line[_unsigned(first_cell + j)]
 
 
-@_compiled
+@jit
 def _dense_cross(
     left: Array, right: Array, first: int, weights: Array, symmetric: bool, weighted: Array, sums: Array, out: Array
 ) -> None:
@@ -132,21 +132,21 @@ def _dense_cross(
             out[a, b] += sums[b, a] if symmetric and b < a else sums[a, b]
 
 
-@_compiled
+@jit
 def _sparse_product(starts: Array, codes: Array, values: Array, first: int, vector: Array, out: Array) -> None:
     for i in range(len(out)):
         for k in range(_unsigned(starts[first + i]), _unsigned(starts[first + i + 1])):
             out[i] += values[k] * vector[_unsigned(codes[k])]
 
 
-@_compiled
+@jit
 def _sparse_transposed(starts: Array, codes: Array, values: Array, first: int, vector: Array, out: Array) -> None:
     for i in range(len(vector)):
         for k in range(_unsigned(starts[first + i]), _unsigned(starts[first + i + 1])):
             out[_unsigned(codes[k])] += values[k] * vector[i]
 
 
-@_compiled
+@jit
 def _sparse_cross(
     starts: Array,
     codes: Array,
@@ -166,7 +166,7 @@ def _sparse_cross(
                 out[code, _unsigned(other_codes[m])] += weight * other_values[m]
 
 
-@_compiled
+@jit
 def _mixed_cross(
     starts: Array, codes: Array, values: Array, dense: Array, first: int, weights: Array, out: Array
 ) -> None:
@@ -178,7 +178,7 @@ def _mixed_cross(
                 out[code, j] += weight * dense[row, j]
 
 
-@_compiled
+@jit
 def _fours_product(codes: Array, values: Array, vector: Array, out: Array) -> None:
     for i in range(len(out)):
         code, total = codes[_unsigned(4 * i)], 0.0
@@ -187,7 +187,7 @@ def _fours_product(codes: Array, values: Array, vector: Array, out: Array) -> No
         out[i] += total
 
 
-@_compiled
+@jit
 def _fours_transposed(codes: Array, values: Array, vector: Array, out: Array) -> None:
     for i in range(len(vector)):
         code, factor = codes[_unsigned(4 * i)], vector[i]
@@ -195,7 +195,7 @@ def _fours_transposed(codes: Array, values: Array, vector: Array, out: Array) ->
             out[_unsigned(code + k)] += values[_unsigned(4 * i + k)] * factor
 
 
-@_compiled
+@jit
 def _fours_cross(
     codes: Array, values: Array, other_codes: Array, others: Array, weights: Array, out: Array, width: int
 ) -> None:

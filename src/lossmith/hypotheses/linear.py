@@ -13,12 +13,13 @@ from lossmith.arrays import Array
 from lossmith.hypotheses.conditioning import Basis
 from lossmith.hypotheses.design import CrossProduct, Design, backend
 from lossmith.hypotheses.encoder import Encoder
+from lossmith.hypotheses.predictors import Predictors
 from lossmith.records import record
 from lossmith.tables.table import Table
 
 
 @record("linear_predictors")
-class LinearPredictors:
+class LinearPredictors(Predictors):
     """Fitted linear predictors. Predictor k uses encoder `slots[k]`; a held one has the slot None.
 
     `values[k]` are its coefficients of that encoder's columns, 0 for one that the basis dropped.
@@ -29,16 +30,12 @@ class LinearPredictors:
     slots: tuple[int | None, ...]
     values: tuple[Array | None, ...]
 
-    # Whether the coefficients are at the mode of a posterior, and so not at the maximum of the likelihood.
-    is_penalised = False
-
     @cached_property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for encoder in self.encoders for name in encoder.columns))
 
     @cached_property
     def spans(self) -> dict[int, slice]:
-        """Where each free predictor's coefficients lie among the solver's."""
         return spans_of(self.slots, [len(basis.kept) for basis in self.bases])
 
     def names(self, k: int) -> list[str]:
@@ -49,18 +46,15 @@ class LinearPredictors:
         return np.asarray(self.values[k])[self.bases[self._slot(k)].kept]
 
     def expand(self, k: int, rows: Array) -> Array:
-        """Rows that follow the solver's coefficients of predictor k, as rows that follow `names(k)`."""
         basis = self.bases[self._slot(k)]
         return basis.expand(rows)[basis.kept]
 
     def predict(self, table: Table) -> dict[int, Array]:
-        """Each free predictor at complete rows; one that is the same in every row has a single value."""
         designs = [encoder.design(table) for encoder in self.encoders]
         chosen = {k: (designs[self._slot(k)], np.asarray(self.values[k])) for k in self.spans}
         return {k: np.asarray(values.sum()) if d.is_constant else d @ values for k, (d, values) in chosen.items()}
 
     def jacobians(self, table: Table) -> dict[int, tuple[slice, Design]]:
-        """For each free predictor, the solver's coefficients that it depends on, and its slopes in them."""
         designs = [basis.apply(e.design(table)) for e, basis in zip(self.encoders, self.bases, strict=True)]
         return {k: (span, designs[self._slot(k)]) for k, span in self.spans.items()}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,6 +37,41 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
         raise
     except OSError as error:
         raise InputError(f"Cannot write {os.fspath(target)!r}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def new_folder(target: str | os.PathLike[str]) -> Iterator[Path]:
+    """A scratch folder to fill, which becomes `target` only if the block ends without an error."""
+    path = Path(target).expanduser().resolve()
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"{os.fspath(target)!r} exists already, and is not an empty folder. Give a new name.")
+    scratch = path.with_name(f".lossmith-{secrets.token_hex(8)}")
+    try:
+        scratch.mkdir()
+        yield scratch
+        if path.exists():
+            path.rmdir()
+        scratch.rename(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {os.fspath(target)!r}: {error.strerror or error}.") from None
+    finally:
+        if scratch.exists():
+            # Once it has another name, a writer that is still at work can add nothing to it.
+            shutil.rmtree(scratch.rename(scratch.with_suffix(".old")), ignore_errors=True)
+
+
+def means_folder(target: str | os.PathLike[str]) -> bool:
+    """Whether a path is a folder, or is written as one."""
+    return os.fspath(target).endswith(("/", os.sep)) or Path(target).expanduser().is_dir()
+
+
+def require_apart(outputs: Iterable[str | os.PathLike[str]], inputs: Iterable[str | os.PathLike[str]]) -> None:
+    """Refuse an output that would take the place of an input, or of another output."""
+    taken = {Path(name).expanduser().resolve() for name in inputs}
+    for name in outputs:
+        if (path := Path(name).expanduser().resolve()) in taken:
+            raise InputError(f"Writing {os.fspath(name)!r} would replace a file that is in use. Give another name.")
+        taken.add(path)
 
 
 def write_text(target: str | os.PathLike[str], text: str) -> None:

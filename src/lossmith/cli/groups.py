@@ -1,5 +1,6 @@
 """Options that several commands share, each declared once as a field of a dataclass."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -22,7 +23,8 @@ def with_groups(command: Callable[..., None], before: Callable[[], None]) -> Cal
         for name, group in groups.items():
             given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
         before()
-        command(**given)
+        with given["reading"].connection() if "reading" in given else contextlib.nullcontext():
+            command(**given)
 
     run.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}

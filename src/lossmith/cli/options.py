@@ -1,18 +1,18 @@
 """The options that several commands share, and their translation into the library's arguments."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+import lossmith as ls
 from lossmith.errors import InputError
-from lossmith.writing import require_writable
+from lossmith.writing import require_apart, require_writable
 
-if TYPE_CHECKING:
-    from lossmith.tables.files import File as Source
-
-File = Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, Parquet or xlsx; - for standard input.")]
+File = Annotated[
+    str, typer.Argument(metavar="FILE", help="CSV, TSV, Parquet, xlsx or a pattern; - for standard input.")
+]
 Formula = Annotated[str, typer.Argument(metavar="FORMULA", help='Such as "rent ~ area + district".')]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A file written by `lossmith fit --save`.")]
 
@@ -62,13 +62,13 @@ def given_only(**options: Any) -> dict[str, Any]:
 
 def require_outputs(outputs: list[str | None], *inputs: str) -> None:
     """Refuse, before any work is done, an output that cannot be written or that would destroy another file in use."""
-    taken = [Path(name).expanduser().resolve() for name in inputs if name != "-"]
-    for name in outputs:
-        if name is not None:
-            require_writable(name)
-            if (path := Path(name).expanduser().resolve()) in taken:
-                raise InputError(f"Writing {name!r} would replace a file that this command uses. Give another name.")
-            taken.append(path)
+    from lossmith.tables.streams import files_of
+
+    names = [name for name in outputs if name is not None]
+    for name in names:
+        require_writable(name)
+    if names:
+        require_apart(names, [file.path for name in inputs for file in files_of(ls.File(name))])
 
 
 def pairs(flag: str, example: str, given: list[str]) -> dict[str, str]:
@@ -135,11 +135,20 @@ class Reading:
     )
     skip: Annotated[int | None, option("File", "LINES", "How many lines stand above the header.")] = None
     sheet: Annotated[str | None, option("File", "NAME", "The sheet of a workbook.")] = None
+    memory: Annotated[
+        str | None, option("File", "SIZE", "Rows that would take more are streamed; 2GB if not given.")
+    ] = None
+    scheduler: Annotated[
+        str | None, option("File", "ADDRESS", "Of a Dask cluster, whose workers then read and keep the rows.")
+    ] = None
 
-    def source(self, path: str) -> "Source":
-        from lossmith.tables.files import File
-
+    def source(self, path: str) -> "ls.File":
         marks = {"point": ".", "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
         named = given_only(separator=self.separator, decimal=self.decimal)
         options: dict[str, Any] = vars(self) | {name: marks.get(text, text) for name, text in named.items()}
-        return File(path, **options)
+        return ls.File(path, dask=options.pop("scheduler") is not None, **options)
+
+    def connection(self) -> AbstractContextManager[None]:
+        from lossmith.tables.cluster import connected
+
+        return nullcontext() if self.scheduler is None else connected(self.scheduler)

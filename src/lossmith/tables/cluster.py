@@ -6,18 +6,20 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import scipy.sparse
 
-from lossmith.errors import InputError
+from lossmith.errors import InputError, LossmithError
 from lossmith.extras import require
 from lossmith.tables.files import DEFAULT_BUDGET, File
 from lossmith.tables.partitioned import Partitioned
 from lossmith.tables.partitions import Partitions, through
 from lossmith.tables.parts import Part, part_of
+from lossmith.tables.pieces import Piece, pieces_of
+from lossmith.tables.reader import Reader
+from lossmith.tables.streams import reader_of
 from lossmith.tables.table import as_table
 from lossmith.tables.wanted import Wanted
 
@@ -25,8 +27,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _CONNECT_SECONDS = 5
-# A Parquet file is cut into runs of about this many rows.
-_PARTITION_ROWS = 1_000_000
+# By name, since `distributed` need not be installed.
+_CONNECTION_FAULTS = ("CommClosedError", "FutureCancelledError", "FuturesCancelledError", "ClosedClientError")
 
 
 def _dask() -> Any:
@@ -80,13 +82,27 @@ class OnDask(Partitions[T]):
         return OnDask(lambda: _applied(function, self._persisted, keep=True))
 
     def each(self, function: Callable[[T], U | None]) -> Iterator[U]:
-        results = _dask().compute(*_applied(function, self._persisted, keep=False), optimize_graph=False)
+        results = _computed(_applied(function, self._persisted, keep=False))
         return (result for result in results if result is not None)
 
 
 def _applied(function: Callable[[Any], Any], parts: Sequence[Any], keep: bool) -> list[Any]:
     task = _dask().delayed(_Task(function, keep), name=None, traverse=False, pure=False)
     return [task(part) for part in parts]
+
+
+def _computed(tasks: Sequence[Any]) -> list[Any]:
+    try:
+        return list(_dask().compute(*tasks, optimize_graph=False))
+    except Exception as error:
+        if type(error).__name__ == "KilledWorker":
+            raise LossmithError(
+                "Workers keep dying at the same partition, most likely for want of memory. Give them more, or use "
+                "smaller partitions."
+            ) from error
+        if type(error).__name__ in _CONNECTION_FAULTS:
+            raise LossmithError(f"The connection to Dask's scheduler was lost ({error!s:.100}).") from error
+        raise
 
 
 def _counted(makers: Sequence[tuple[Callable[[Any], Part], Any]]) -> tuple[Partitions[Part], int]:
@@ -111,29 +127,24 @@ def _frame_part(names: Sequence[str], number: int, frame: Any) -> Part:
 
 def from_files(file: File, wanted: Wanted) -> Partitioned:
     """Files that the workers read for themselves, so each must see them at the same path."""
-    from lossmith.tables.reader import Parquet, Reader
-    from lossmith.tables.streams import files_of, whole_file
-
-    readers = [Reader(each, wanted) for each in files_of(file)]
+    pieces = pieces_of(file)
 
     def opened(names: tuple[str, ...]) -> tuple[Partitions[Part], int]:
-        makers: list[tuple[Callable[[Any], Part], Any]] = []
-        for reader in readers:
-            located = File(**{**vars(reader.file), "path": str(Path(reader.file.path).expanduser().absolute())})
-            if isinstance(reader.source, Parquet):
-                runs = reader.source.runs(_PARTITION_ROWS)
-                makers += [(functools.partial(_parquet_part, located, wanted, names, *run), 0) for run in runs]
-            else:
-                makers.append((functools.partial(lambda f, _: whole_file(f, wanted, names), located), 0))
-        return _counted(makers)
+        return _counted([(functools.partial(_file_part, wanted, names), piece) for piece in pieces])
 
-    return Partitioned(readers[0].names, opened, file.budget)
+    return Partitioned(Reader(pieces[0].file, wanted).names, opened, file.budget)
 
 
-def _parquet_part(file: File, wanted: Wanted, names: Sequence[str], start: int, groups: range, _: Any) -> Part:
-    from lossmith.tables.streams import reader_of
+def _file_part(wanted: Wanted, names: Sequence[str], piece: Piece) -> Part:
+    reader = reader_of(piece.file, wanted, names)
+    whole = reader.table() if piece.groups is None else reader.row_groups(names, piece.groups)
+    return part_of(whole, names, str(piece.file), piece.start)
 
-    return part_of(reader_of(file, wanted, names).row_groups(names, groups), names, str(file), start)
+
+def on_workers(jobs: Sequence[Callable[[Any], T]], pieces: Sequence[Any]) -> list[T]:
+    """The result of each job on its piece."""
+    tasks = [_applied(job, [piece], keep=False)[0] for job, piece in zip(jobs, pieces, strict=True)]
+    return _computed(tasks)
 
 
 @contextmanager

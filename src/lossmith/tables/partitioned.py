@@ -13,9 +13,9 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.tables.batches import spread_sample
-from lossmith.tables.columns import Column, Labels, Numbers
+from lossmith.tables.columns import Codes, Column, Labels, Numbers
 from lossmith.tables.partitions import Partitions, needs_memory
-from lossmith.tables.parts import Part, joined
+from lossmith.tables.parts import Part, as_codes, joined
 from lossmith.tables.table import Table
 
 T = TypeVar("T")
@@ -78,7 +78,8 @@ class Partitioned(Table):
             if extremes is not None:
                 samples.append(sample)
                 witnesses = _still_needed([*witnesses, extremes], columns)
-        return Surveyed(self, parts.map(functools.partial(_usable_rows, usable)), samples, witnesses, tally)
+        coded = [name for name in columns if any(isinstance(part.column(name), Codes) for part in samples)]
+        return Surveyed(self, parts.map(functools.partial(_usable_rows, usable, coded)), samples, witnesses, tally)
 
 
 @dataclass(frozen=True)
@@ -121,12 +122,30 @@ class Surveyed(Table):
         self.sampled = self.take(slice(sum(sample.rows for sample in samples) or None))
 
 
+def gathered(table: Table, columns: Sequence[str]) -> Table:
+    """The table or, where it is partitioned, these columns of all its rows in memory, if they fit its budget."""
+    if isinstance(table, Surveyed):
+        parts, rows, budget = table.parts, table.tally.rows, table.whole.budget
+    elif isinstance(table, Partitioned):
+        (parts, rows), budget = (
+            table.parts([name for name in columns if name in table] or table.names[:1]),
+            table.budget,
+        )  # type: ignore[assignment]
+    else:
+        return table
+    if 16 * rows * max(len(columns), 1) > budget:  # the parts, and the same joined
+        raise InputError(f"{needs_memory('A result for each row')} For predictions there is fit.write_predictions.")
+    return joined(list(parts.each(lambda part: part)))
+
+
 def each_part(table: Table, function: Callable[[Table], T]) -> Iterable[T]:
     """`function` of the table or, where that stands in for a partitioned one, of each part of that."""
     return table.parts.each(function) if isinstance(table, Surveyed) else [function(table)]
 
 
-def _usable_rows(usable: Callable[[Part], Usable], part: Part) -> Table | None:
+def _usable_rows(usable: Callable[[Part], Usable], coded: Sequence[str], part: Part) -> Table | None:
+    if coded:
+        part = Part(part.loaded | {name: as_codes(part.loaded[name]) for name in coded}, part.origin, part.places)
     table, _ = usable(part)
     return table if table.rows else None
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,16 @@ from lossmith.threads import on_one_thread, thread_count
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+# Told how many parts a pass has been through, for a display of progress.
+watcher: ContextVar[Callable[[int], None] | None] = ContextVar("watcher", default=None)
+
+
+def reported(parts: Iterable[T]) -> Iterator[T]:
+    for count, part in enumerate(parts, start=1):
+        if (tell := watcher.get()) is not None:
+            tell(count)
+        yield part
 
 
 def needs_memory(purpose: str = "This") -> InputError:
@@ -52,7 +63,7 @@ class Streamed(Partitions[T]):
         threads = thread_count()
         running: collections.deque[Future[Any]] = collections.deque()
         with ThreadPoolExecutor(threads) as pool:
-            for part in self._read():
+            for part in reported(self._read()):
                 running.append(pool.submit(through, steps, part))
                 if len(running) > threads:
                     yield running.popleft().result()

@@ -9,7 +9,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.tables.columns import Column, Labels, Numbers
+from lossmith.tables.columns import Codes, Column, Labels, Numbers
 from lossmith.tables.table import Table
 
 
@@ -64,14 +64,29 @@ def _joined_column(name: str, parts: Sequence[Table]) -> Column:
     if isinstance(filled[0][1], Numbers):
         kinds = {column.kind for _, column in filled}
         values = [column.values if isinstance(column, Numbers) else np.full(len(column), np.nan) for column in columns]
-        return Numbers(np.concatenate(values), kinds.pop() if len(kinds) == 1 else "number")
-    declared = all(column.declared for _, column in filled)
-    met = dict.fromkeys(level for _, column in filled for level in column.levels)
-    same_order = declared and (len(met) == len(filled[0][1].levels) or not all(map(_is_sorted, columns)))
+        whole = Numbers(np.concatenate(values), kinds.pop() if len(kinds) == 1 else "number")
+        if whole.kind != "integer" or not any(isinstance(column, Codes) for column in columns):
+            return whole
+        return Codes(whole.values, whole.kind, written=_joined_labels([as_codes(c).labels for c in columns], False))
+    return _joined_labels([column.labels for column in columns], all(column.declared for _, column in filled))
+
+
+def as_codes(column: Any) -> Any:
+    """Whole numbers with text for their levels, as they have in a part where some are written like 007."""
+    if isinstance(column, Codes | Labels):
+        return column
+    return Codes(column.values, column.kind, written=Labels(column.labels.codes, tuple(map(str, column.labels.levels))))
+
+
+def _joined_labels(columns: Sequence[Labels], declared: bool) -> Labels:
+    met = dict.fromkeys(level for column in columns for level in column.levels)
+    first = next((column.levels for column in columns if column.levels), ())
+    same_order = declared and (len(met) == len(first) or not all(map(_is_sorted, columns)))
     index = {level: code for code, level in enumerate(met if same_order else sorted(met, key=_order))}
+    doubt = next((column.doubt for column in columns if column.doubt), None)
     # The code -1 picks the last entry, and so stays -1.
-    codes = [np.array([*map(index.get, c.labels.levels), -1])[c.labels.codes] for c in columns]
-    return Labels(np.concatenate(codes).astype(np.intp), tuple(index), declared)
+    codes = [np.array([*map(index.get, c.levels), -1])[c.codes] for c in columns]
+    return Labels(np.concatenate(codes).astype(np.intp), tuple(index), declared, doubt)
 
 
 def _order(level: Any) -> tuple[bool, Any]:

@@ -84,8 +84,8 @@ class Parquet:
 class Reader:
     """`columns` has each column's place in the header. One without a name, such as an index, is not among `names`."""
 
-    def __init__(self, file: File, wanted: Wanted) -> None:
-        self.file, self.wanted, self.source = file, wanted, _source(file, wanted)
+    def __init__(self, file: File, wanted: Wanted, among_many: bool = False) -> None:
+        self.file, self.wanted, self.among_many, self.source = file, wanted, among_many, _source(file, wanted)
         self.names = [self.source.header[k] for k in self.source.used if self.source.header[k]]
         self.columns = {self.source.header[k]: k for k in self.source.used}
 
@@ -115,17 +115,24 @@ class Reader:
                     )
                 cells.update(self._read(unread if name in unread else [name]))
                 unread.clear()
-            return self.source.column(name, cells.pop(name), self.source.place)
+            return self.source.column(name, cells.pop(name), self.place)
 
-        return self._table(len(next(iter(cells.values()))), load, self.source.place)
+        return self._table(len(next(iter(cells.values()))), load, self.place)
 
-    def batches(self, names: Sequence[str]) -> Iterator[tuple[dict[str, Any], Table]]:
-        """These columns, a batch of rows at a time: as Arrow arrays of what the file has, and as a table."""
+    def batches(self, names: Sequence[str], groups: range | None = None) -> Iterator[tuple[dict[str, Any], Table]]:
+        """These columns, a batch of rows at a time: as Arrow arrays of what the file has, and as a table.
+
+        `groups` chooses some of a Parquet file's row groups.
+        """
         for name in names:
             if name not in self.columns:
-                raise InputError(f"{unknown('column', name, self.names)}{self.source.advice}")
-        start = 0
-        for batch in self.source.batches([self.columns[name] for name in names] or self.source.used[:1]):
+                raise InputError(f"{unknown('column', name, self.names)}{self.advice}")
+        columns = [self.columns[name] for name in names] or self.source.used[:1]
+        if groups is None or not isinstance(self.source, Parquet):
+            start, batches = 0, self.source.batches(columns)
+        else:
+            start, batches = sum(self.source.group_rows[: groups.start]), self.source.batches(columns, groups)
+        for batch in batches:
             cells = dict(zip(names, batch.columns, strict=False))
             yield cells, self._batch(cells, start, len(batch))
             start += len(batch)
@@ -137,15 +144,22 @@ class Reader:
         start = sum(self.source.group_rows[: groups.start])
         return self._batch(dict(zip(names, whole.columns, strict=True)), start, len(whole))
 
+    def place(self, row: int) -> str:
+        return f"{self.source.place(row)} of {self.file}" if self.among_many else self.source.place(row)
+
+    @property
+    def advice(self) -> str:
+        return f" The file is {self.file}.{self.source.advice}" if self.among_many else self.source.advice
+
     def _batch(self, cells: dict[str, Any], start: int, rows: int) -> Table:
         def place(row: int) -> str:
-            return self.source.place(start + row)
+            return self.place(start + row)
 
         return self._table(rows, lambda name: self.source.column(name, cells[name], place), place)
 
     def _table(self, rows: int, load: Any, place: Place) -> Table:
         table = Table(self.names, rows, load, place)
-        table.advice = self.source.advice
+        table.advice = self.advice
         return table
 
     def _read(self, names: list[str]) -> dict[str, Any]:
@@ -168,7 +182,7 @@ def _source(file: File, wanted: Wanted) -> Grid | Parquet:
     except (OSError, ValueError, RuntimeError):
         raise InputError(f"There is no file {file!s:.300}.") from None
     if is_folder:
-        raise InputError(f"{file} is a folder. Give the path of a file.")
+        raise InputError(f"{file} is a folder with no Parquet files. Give a file, or a pattern such as 'data/*.csv'.")
     if path.suffix.lower() in PARQUET_SUFFIXES:
         return Parquet(file, path, wanted)
     return (Workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else Delimited)(file, path, wanted)

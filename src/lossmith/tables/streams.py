@@ -6,10 +6,6 @@ import dataclasses
 import functools
 import glob
 import os
-import pickle
-import tempfile
-import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,6 +15,7 @@ from lossmith.tables.partitioned import Partitioned
 from lossmith.tables.partitions import Partitions, Streamed
 from lossmith.tables.parts import Part, joined, part_of
 from lossmith.tables.reader import PARQUET_SUFFIXES, Parquet, Reader
+from lossmith.tables.spill import Spill
 from lossmith.tables.table import Table
 from lossmith.tables.wanted import Wanted
 
@@ -81,7 +78,7 @@ def whole_file(file: File, wanted: Wanted, names: Sequence[str]) -> Part:
 
 
 def reader_of(file: File, wanted: Wanted, names: Sequence[str]) -> Reader:
-    reader = Reader(file, dataclasses.replace(wanted, names=tuple(names), every_column=False))
+    reader = Reader(file, dataclasses.replace(wanted, names=tuple(names), every_column=False), among_many=True)
     if absent := [name for name in names if name not in reader.columns]:
         raise InputError(f"{file} lacks the column {listed(absent)}, which the other files have.")
     return reader
@@ -101,36 +98,10 @@ def _streamed(files: Sequence[File], wanted: Wanted, names: tuple[str, ...]) -> 
 
     if all(Path(file.path).suffix.lower() in PARQUET_SUFFIXES for file in files):
         return Streamed(read), sum(_parquet_rows(file, wanted) for file in files)
-    spill = _Spill(read())
+    spill = Spill(read())
     return Streamed(spill.read), spill.rows
 
 
 def _stamp(file: File) -> tuple[int, int] | None:
     path = Path(file.path).expanduser()
     return (path.stat().st_mtime_ns, path.stat().st_size) if path.exists() else None
-
-
-class _Spill:
-    """Text that is parsed once, and kept as typed columns in a file that has no name and so cannot be left behind."""
-
-    def __init__(self, parts: Iterator[Part]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as this object)
-        weakref.finalize(self, self._file.close)
-        self._lock, self._starts, self.rows = threading.Lock(), list[int](), 0
-        try:
-            for part in parts:
-                self._starts.append(self._file.tell())
-                pickle.dump(part, self._file, protocol=5)
-                self.rows += part.rows
-        except OSError as error:
-            raise InputError(
-                f"Cannot keep the parsed rows in {tempfile.gettempdir()!r}: {error.strerror}. Point TMPDIR to a larger "
-                "disk, or convert the file to Parquet."
-            ) from None
-
-    def read(self) -> Iterator[Part]:
-        for start in self._starts:
-            with self._lock:
-                self._file.seek(start)
-                part = pickle.load(self._file)
-            yield part

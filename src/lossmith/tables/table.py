@@ -123,7 +123,7 @@ def as_table(source: Any, wanted: Wanted | None = None) -> Table:
         from lossmith.tables.streams import open_files
 
         return open_files(source if isinstance(source, File) else File(source), wanted or Wanted())
-    if type(source).__module__.partition(".")[0] in ("dask", "dask_expr") and hasattr(source, "columns"):
+    if is_dask_frame(source):
         from lossmith.tables.cluster import from_frame
 
         return from_frame(source)
@@ -143,6 +143,10 @@ def as_table(source: Any, wanted: Wanted | None = None) -> Table:
             "columns or the path of a file; for arrays there is lossmith.fit_arrays."
         )
     return Table(frame.columns, len(frame), frame.get_column)
+
+
+def is_dask_frame(source: Any) -> bool:
+    return type(source).__module__.partition(".")[0] in ("dask", "dask_expr") and hasattr(source, "columns")
 
 
 def as_frame(table: Table) -> pd.DataFrame:

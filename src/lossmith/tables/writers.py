@@ -49,7 +49,12 @@ def _write_parquet(batches: Iterator[Any], file: Any) -> None:
     first = next(batches)
     with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
         for batch in itertools.chain([first], batches):
-            writer.write_table(batch)
+            try:
+                writer.write_table(batch.cast(first.schema))
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                raise InputError(
+                    f"A column to copy has another type in a later file ({error}). Leave it out."
+                ) from None
 
 
 def csv_text(batches: Iterable[Any], separator: str = ",") -> Iterator[bytes]:

@@ -17,6 +17,7 @@ from lossmith.families.modifiers import observed
 from lossmith.families.registry import family_named, registered_families
 
 FAMILIES = [*registered_families(), observed(family_named("weibull"), ["event"])]
+FAMILIES += [observed(family_named("gaussian"), ["upper"]), ls.mixture("gaussian", components=2)]
 y, mu, sigma = sympy.symbols("y mu sigma")
 
 
@@ -112,6 +113,8 @@ def test_the_steps_read_as_in_a_textbook():
     assert r"\sum_{i} \left( y_{i} - \mu_{i} \right)^{2}" in derivation.latex()
     assert "$$\n\\ell = \\left( y - \\mu \\right)^{2}\n$$" in derivation._repr_markdown_()
     assert "d loss/d eta = mu - y" in str(ls.derive("bernoulli"))
+    tobit = ls.derive(observed(family_named("gaussian"), ["censor_below"])).as_dict()["loss"]
+    assert tobit == "where(y <= censor_below, -log(normal_cdf((censor_below - mu)/sigma)), (y - mu)^2/(2*sigma^2))"
     assert ls.derive("weibull").headline.endswith("sigma*log(mu) + (y/mu)^sigma")
 
 

@@ -133,7 +133,7 @@ def check_jax(jax, family, y, known, parameters):
     np.testing.assert_allclose([found[name] for name in parameters], expected, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", registered_families(), ids=str)
+@pytest.mark.parametrize("family", [*registered_families(), ls.mixture("gaussian", components=2)], ids=str)
 def test_every_family_in_torch(family, torch, rng):
     check_torch(torch, family, *case(family, rng)[:3])
 

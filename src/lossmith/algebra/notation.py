@@ -147,6 +147,7 @@ class Notation:
         if e.is_Atom:
             return self.symbol("inf" if e is sympy.oo else str(e), "")
         if e.is_Relational:
+            e = e.reversed if e.rhs.is_Symbol and e.rhs.name == "y" else e
             return self.joined(e.rel_op, [self.write(e.lhs), self.write(e.rhs)])
         if isinstance(e, sympy.ITE | sympy.Not):
             return self.write(e.to_nnf(simplify=False))

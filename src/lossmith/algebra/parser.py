@@ -272,7 +272,7 @@ def _call(name: str, args: list[sympy.Expr]) -> sympy.Expr:
     if name in _EXPLOSIVE and any(a.is_number and a.is_finite and abs(a.evalf()) > 700 for a in args):
         raise InputError(f"{name} of a number beyond 700 is out of range. Write its value instead.")
     if name in ("floor", "ceil") and args[0].is_number and not args[0].is_Number:
-        return function(args[0].evalf())
+        args = [args[0].evalf()]
     if name in ("exp", "expm1"):  # SymPy turns exp(n*log(3)) into 3**n
         for product in args[0].atoms(sympy.Mul):
             bits = (_bits(inner) for inner in product.atoms(sympy.log))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 from sympy import Add, Mul, Piecewise, exp, gamma, log
+from sympy.core.relational import Relational
 
 from lossmith.algebra import graph
 from lossmith.algebra.primitives import PRIMITIVES
@@ -19,14 +21,14 @@ _HALF = sympy.S.Half
 _SMALL = 24
 
 # Functions that exist to keep digits, in the terms in which they are defined.
-_DEFINITIONS: dict[str, Callable[..., sympy.Expr]] = {
+_DEFINITIONS: dict[str, Any] = {
     "log1p": lambda x: log(1 + x),
     "expm1": lambda x: exp(x) - 1,
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
     "softplus": lambda x: log(1 + exp(x)),
     "log1mexp": lambda x: log(1 - exp(x)),
     "cexpexp": lambda x: 1 - exp(-exp(x)),
-    "logsumexp": lambda *terms: log(Add(*(exponential(term).doit(deep=False) for term in terms))),
+    "logsumexp": lambda *terms: log(Add(*map(exponential, terms))),
     "log_normal_cdf": lambda x: log(FUNCTIONS["normal_cdf"](x)),
     "plain": lambda x: x,
     "exprel": lambda x: (exp(x) - 1) / x,
@@ -38,7 +40,7 @@ _DEFINITIONS: dict[str, Callable[..., sympy.Expr]] = {
     "log_beta_cdf": lambda a, b, odds: log(FUNCTIONS["beta_cdf"](a, b, odds / (1 + odds))),
     "log_student_cdf": lambda nu, z: log(FUNCTIONS["student_cdf"](nu, z)),
     "log_bessel_i0e": lambda x: log(sympy.besseli(0, x)) - x,
-    "log_between": lambda below, above, *_: log(exp(above) - exp(below)),
+    "log_between": lambda below, above, *_: log(exponential(above) - exponential(below)),
     "stirling": lambda x: sympy.loggamma(x) - (x - _HALF) * log(x) + x - log(2 * sympy.pi) / 2,
 }
 
@@ -62,11 +64,19 @@ def _name(e: sympy.Basic) -> str:
 
 def written_out(expression: sympy.Expr) -> sympy.Expr:
     """The expression in the functions that a reader knows, and with no scale on both sides of a comparison."""
+    expression = expression.xreplace({test: _for_finite(test) for test in expression.atoms(Relational)})
     expression = expression.replace(lambda e: _name(e) in _DEFINITIONS, _defined)
     expression = expression.replace(lambda e: e.is_Relational and e.rhs == 0, _unscaled)
     for kind, rule in ((exp, _as_power), (Piecewise, _without_cases), (sympy.Pow, _unguarded), (Mul, _cancelled)):
         expression = expression.replace(lambda e, kind=kind: isinstance(e, kind), rule)
     return expression
+
+
+def _for_finite(test: sympy.Basic) -> sympy.Basic:
+    """A test for an infinite limit is settled as for a finite one: the formulas tend to the right value anyway."""
+    if any(side.is_Number and side.is_finite and abs(side) > 1e308 for side in test.args):
+        return test.func(*(side if side.is_Number else 0 for side in test.args))
+    return test
 
 
 def _as_power(e: sympy.Expr) -> sympy.Expr:
@@ -163,7 +173,7 @@ def split(expression: sympy.Expr, varying: Symbols, data: Symbols) -> Split:
 
 def _separated(e: sympy.Expr, varying: frozenset[sympy.Symbol]) -> tuple[sympy.Expr, sympy.Expr]:
     """The terms that are free of `varying`, and the others."""
-    constant, rest, terms = [], [], _terms(e, varying)
+    constant, rest, terms = list[sympy.Expr](), list[sympy.Expr](), _terms(e, varying)
     for term in terms:
         if not term.free_symbols & varying:
             # SymPy has opened 0.8*(y - mu) by itself.

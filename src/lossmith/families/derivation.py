@@ -121,18 +121,20 @@ class Derivation(Explanation):
     def name(self) -> str:
         """The usual name of the loss, such as "squared error"."""
         name = usual_name(self.family, self.computable, self.estimate, dict(self.held))
-        return name or f"{self.family.name} negative log-likelihood"
+        return name or f"{self.family} negative log-likelihood"
 
     @property
     def headline(self) -> str:
         """The name and, if it fits on a line, the formula."""
+        if len(self._split.loss.free_symbols) > _HEADLINE_WIDTH // 8:
+            return self.name
         line = f"{self.name}: {Text().write(self._split.loss)}"
         return line if len(line) <= _HEADLINE_WIDTH else self.name
 
     @property
     def title(self) -> str:
         held = "".join(f", with {name} = {value:g}" for name, value in self.held)
-        return f"The loss of the {self.family.name} family, for estimating {_joined(self.estimate)}{held}"
+        return f"The loss of the {self.family} family, for estimating {_joined(self.estimate)}{held}"
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
@@ -191,7 +193,7 @@ class Derivation(Explanation):
         density, log_l = exponential(log_density), sympy.log(_LIKELIHOOD)
         yield Step(
             "Probability of one row" if family.domain.discrete else "Density of one row",
-            f"Assume that the response follows the {family.name} family.",
+            f"Assume that the response follows the {family} family.",
             density,
             ((conditional(sympy.Tuple(*family.responses), sympy.Tuple(*given)), density),),
         )

@@ -157,9 +157,11 @@ def named_losses(name: str | Family, names: tuple[str, ...], arrays: Sequence[An
     predictors = [found[p][1] if p in found else backend_for(arrays).constant(p.held, y) for p in family.parameters]
     losses = _losses(Likelihood(family, links, (False,) * len(links)), [*data, *predictors], dtype)
     if backend_for(arrays) is in_numpy and np.isnan(losses).any():
-        natural = [(p, array) for p, (link, array) in found.items() if link == "identity"]
-        for quantity, array in [*natural, *((known, given[known.name]) for known in family.known)]:
-            _require(quantity.name, domain_named(quantity.domain), array)
+        for p, (link, array) in found.items():
+            if link == "identity":
+                _require(p.name, domain_named(p.domain), array)
+        for known in family.known:
+            _require(known.name, domain_named(known.domain), given[known.name])
     return losses
 
 

@@ -26,7 +26,7 @@ def as_numbers(value: Any) -> Array:
 def call(function: Callable[..., Any], settings: tuple[Any, ...], values: Sequence[Any]) -> Any:
     arrays = [as_numbers(value) for value in values]
     floats = [array.dtype for array in arrays if array.dtype.kind == "f" and array.ndim]
-    return function(*settings, arrays, np.result_type(*floats or [float]))
+    return function(*settings, arrays, np.result_type(*floats or [np.dtype(float)]))
 
 
 def compute(formula: Formula, arrays: Sequence[Array], dtype: Any) -> list[Array]:

@@ -89,7 +89,7 @@ def test_impossible_and_missing_rows():
 @pytest.mark.parametrize(
     ("family", "given", "message"),
     [
-        ("gaussian", {"mu": 0}, "also needs 'sigma'"),
+        ("gaussian", {"mu": 0, "sigma": None}, "also needs 'sigma'"),
         ("gaussian", {"mu": 0, "sgima": 1}, "Did you mean 'sigma'"),
         ("gaussian", {"mu": 0, "sigma": [1, -2, 1]}, "sigma must be above 0, and is -2 at position 1"),
         ("gaussian", {"mu": 0, "sigma": 0}, "sigma must be above 0"),
@@ -114,8 +114,17 @@ def test_every_family_in_numpy(family, rng):
 
 
 def check_torch(torch, family, y, known, parameters):
+    class Elsewhere(torch.Tensor):
+        """A subclass is computed by PyTorch's own operations, as on an accelerator or under the compiler."""
+
+    for kind in (torch.Tensor, Elsewhere):
+        check_tensors(torch, family, torch.tensor(y).as_subclass(kind), known, parameters)
+
+
+def check_tensors(torch, family, response, known, parameters):
+    y = response.numpy()
     tensors = {name: torch.tensor(values, requires_grad=True) for name, values in parameters.items()}
-    losses = ls.nll(family, torch.tensor(y), **known, **tensors)
+    losses = ls.nll(family, response, **known, **tensors)
     np.testing.assert_allclose(losses.detach().numpy(), ls.nll(family, y, **known, **parameters), rtol=1e-9)
     found = torch.stack(torch.autograd.grad(losses.sum(), list(tensors.values())))
     np.testing.assert_allclose(found.numpy(), slopes(family, y, known, parameters), rtol=1e-5, atol=1e-6)
@@ -144,7 +153,7 @@ def test_every_family_in_jax(family, jax, rng):
     check_jax(jax, family, *case(family, rng)[:3])
 
 
-@pytest.mark.parametrize("library", ["torch", "jax"])
+@pytest.mark.parametrize("library", ["torch", pytest.param("jax", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", CENSORED)
 def test_censoring_and_truncation(family, library):
     check = check_torch if library == "torch" else check_jax
@@ -233,6 +242,9 @@ def test_the_module_applies_the_links(torch):
     assert loss(outputs, y, weights=[2, 0, 1]).item() == pytest.approx(-t.logpdf(Y) @ [2, 0, 1] / 3)
     assert loss(outputs, y, event=0).item() == pytest.approx(-t.logsf(Y).mean())
     np.testing.assert_allclose(loss.distribution(outputs).quantile(0.9), t.ppf(0.9))
+    assert Loss("tweedie")(torch.zeros(3, 3), y).item() == pytest.approx(
+        ls.nll("tweedie", Y, mu=1, sigma=1, nu=1.5).mean()
+    )
     assert Loss("asymmetric_laplace", quantile="free").outputs == 3
     with pytest.raises(ls.InputError, match="must have 3 outputs"):
         Loss("student_t")(outputs, y)

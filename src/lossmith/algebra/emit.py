@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,30 +79,33 @@ def numpy_function(outputs: Sequence[Node], inputs: Sequence[Node]) -> Callable[
 
 
 @functools.lru_cache(maxsize=1024)
-def _function_of(output: Node) -> tuple[list[Any], Callable[..., tuple[Any, ...]]]:
-    inputs = [node for node in in_order([output]) if node.op == "input"]
-    return [node.label for node in inputs], numpy_function([output], inputs)
+def _function_of(outputs: tuple[Node, ...]) -> tuple[list[Any], Callable[..., tuple[Any, ...]]]:
+    inputs = [node for node in in_order(outputs) if node.op == "input"]
+    return [node.label for node in inputs], numpy_function(outputs, inputs)
 
 
 def evaluate(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Array:
     """The expression as floats, in the shape that all `values` broadcast to. Undefined points are NaN."""
-    return evaluate_graph(lower(expression), values)
+    return evaluate_graphs((lower(expression),), values)[0]
 
 
-def evaluate_graph(output: Node, values: Mapping[Any, Any]) -> Array:
-    """As `evaluate`, for a graph. `values` are by the labels of its inputs."""
-    symbols, function = _function_of(output)
-    result = np.empty(np.broadcast_shapes(*map(np.shape, values.values())))
-    arrays = [np.asarray(values[symbol], dtype=float) for symbol in symbols]
+def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any]) -> list[Array]:
+    """As `evaluate`, for graphs that may share work. `values` are by the labels of their inputs."""
+    labels, function = _function_of(outputs)
+    shape = np.broadcast_shapes(*map(np.shape, values.values()))
+    results, arrays = [np.empty(shape) for _ in outputs], [np.asarray(values[label], dtype=float) for label in labels]
+
+    def store(rows: Any, parts: Iterable[Array]) -> None:
+        with np.errstate(all="ignore"):
+            for result, found in zip(results, function(*parts), strict=True):
+                result[rows] = found
 
     def fill(span: slice) -> None:
-        with np.errstate(all="ignore"):
-            for rows in chunks(span, _CHUNK_ROWS):
-                result[rows] = function(*(a[rows] if a.size > 1 else a for a in arrays))[0]
+        for rows in chunks(span, _CHUNK_ROWS):
+            store(rows, (a[rows] if a.size > 1 else a for a in arrays))
 
-    if result.ndim == 1:
-        over_spans(fill, len(result), threaded=len(result) > 8 * _CHUNK_ROWS)
+    if len(shape) == 1 and shape[0] > _CHUNK_ROWS:
+        over_spans(fill, shape[0], threaded=shape[0] > 8 * _CHUNK_ROWS)
     else:
-        with np.errstate(all="ignore"):
-            result[...] = function(*arrays)[0]
-    return result
+        store(..., arrays)
+    return results

@@ -37,7 +37,7 @@ _IS_CENSORED: dict[str, Callable[[Node, Node], Node]] = {
 }
 
 
-def nll(family: str | Family, y: Any, /, **given: Any) -> Any:
+def nll(family: str | Family, y: Any, **given: Any) -> Any:
     """The negative log-likelihood of each row, all constants included, as the kind of array that was given.
 
     Give each parameter by name (`sigma=s`) or, to keep more digits, on the scale of a link (`log_sigma=`,
@@ -50,6 +50,7 @@ def nll(family: str | Family, y: Any, /, **given: Any) -> Any:
     >>> nll("laplace", [1.0, 3.0], mu=1.0, sigma=0.5)
     array([0., 4.])
     """
+    given = {name: value for name, value in given.items() if value is not None}
     values = [y, *given.values()]
     return backend_for(values).call(named_losses, (family, tuple(given)), values)
 
@@ -107,6 +108,8 @@ def _formula(likelihood: Likelihood) -> Formula:
         domain = domain_named(known.domain)
         loss = where(_within(graph.variable(known.symbol), domain, domain.closed), loss, math.nan)
     for p, link, eta in zip(family.parameters, likelihood.links, likelihood.predictors, strict=True):
+        if link.accepts(eta).free_symbols:
+            loss = where(lower(link.accepts(eta)), loss, math.nan)
         # The ends are let through: a probability that has rounded to 1 may still have a finite loss.
         if not domain_named(p.domain).covers(domain_named(link.reaches)):
             loss = where(_within(lower(link.inverse(eta)), domain_named(p.domain), True), loss, math.nan)
@@ -180,8 +183,9 @@ def _assigned(family: Family, given: Mapping[str, Any]) -> dict[Parameter, tuple
     groups |= {p.name: [p] for p in family.parameters}
     found, known = {}, [each.name for each in family.known]
     for name, array in given.items():
-        link, _, rest = name.partition("_")
-        link, rest = (link, rest) if name not in groups and link in LINKS else ("identity", name)
+        prefixes = (link for link in LINKS if name not in groups and name.startswith(f"{link}_"))
+        link = next(prefixes, "identity")
+        rest = name if name in groups else name.removeprefix(f"{link}_")
         if name in known:
             continue
         if rest not in groups:

@@ -12,7 +12,7 @@ import sympy
 
 from lossmith.algebra import graph
 from lossmith.algebra.backends.formula import NATIVE, rebuilt
-from lossmith.algebra.emit import evaluate_graph
+from lossmith.algebra.emit import evaluate_graphs
 from lossmith.algebra.graph import Node, Primitive
 from lossmith.algebra.notation import GREEK
 from lossmith.algebra.symbolic import lower
@@ -87,7 +87,7 @@ def _inputs_of(node: Node) -> set[Node]:
 
 def _folded(node: Node) -> Node | None:
     computable = node.op in ("call", "+", "-", "*", "/") and all(arg.op == "constant" for arg in node.args)
-    return graph.constant(float(evaluate_graph(node, {}))) if computable else None
+    return graph.constant(float(evaluate_graphs((node,), {})[0])) if computable else None
 
 
 def _gated(varying: Collection[Node], choice: Node) -> Node | None:

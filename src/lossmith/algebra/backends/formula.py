@@ -10,12 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from lossmith.algebra import graph
-from lossmith.algebra.emit import numpy_function
-from lossmith.algebra.graph import Node, Primitive
-from lossmith.arrays import Array
+from lossmith.algebra.graph import Node
 from lossmith.errors import InputError
 
 _EVERYWHERE = "exp log expm1 log1p sqrt sign abs floor ceil sin cos tan asin acos atan atanh sinh cosh tanh asinh pow"
@@ -65,19 +61,6 @@ def _opened(call: Node) -> Node | None:
     return rebuilt([call.label.expansion(*call.args)], _opened)[0]
 
 
-@functools.cache
-def on_host(primitive: Primitive, arity: int) -> Callable[..., Array]:
-    """A function that only NumPy can compute, of arrays of one shape."""
-    inputs = [graph.variable(k) for k in range(arity)]
-    function = numpy_function([primitive(*inputs)], inputs)
-
-    def compute(*arrays: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return np.array(function(*(array.ravel() for array in arrays))[0], dtype=float).reshape(arrays[0].shape)
-
-    return compute
-
-
 @dataclass(frozen=True)
 class Formula:
     """Outputs as functions of inputs. They are differentiated by our rules, never through the way they are computed:
@@ -91,7 +74,7 @@ class Formula:
         return _slopes(self, tuple(varying))
 
     def run(self, library: str, arrays: Sequence[Any], constant: Callable[[float], Any], host: Any) -> list[Any]:
-        """The outputs. `constant` makes a library's scalar, and `host(primitive, arrays)` has NumPy do a step."""
+        """The outputs. `constant` makes a library's scalar, and `host(formula, arrays)` has NumPy do a step."""
         outputs, steps = self._steps
         values = dict(zip(self.inputs, arrays, strict=True))
         for node, spent in steps:
@@ -103,7 +86,8 @@ class Formula:
             elif path := NATIVE[library].get(node.label.name if node.op == "call" else node.op):
                 values[node] = _resolved(path)(*args)
             else:
-                values[node] = host(node.label, args)
+                inputs = tuple(map(graph.variable, range(len(args))))
+                values[node] = host(Formula((node.label(*inputs),), inputs), args)[0]
             for arg in spent:
                 del values[arg]
         return [values[output] for output in outputs]

@@ -12,14 +12,13 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from lossmith.algebra.backends.formula import Formula, on_host
-from lossmith.algebra.backends.in_numpy import as_numbers
-from lossmith.algebra.graph import Primitive
+from lossmith.algebra.backends import in_numpy
+from lossmith.algebra.backends.formula import Formula
 
 
 def call(function: Callable[..., Any], settings: tuple[Any, ...], values: Sequence[Any]) -> Any:
     floats = [value for value in values if isinstance(value, Array) and jnp.issubdtype(value.dtype, jnp.floating)]
-    arrays = [value if isinstance(value, Array) else jnp.asarray(as_numbers(value)) for value in values]
+    arrays = [value if isinstance(value, Array) else jnp.asarray(in_numpy.as_numbers(value)) for value in values]
     return function(*settings, arrays, jnp.result_type(*floats, float))
 
 
@@ -57,14 +56,14 @@ def _function(formula: Formula, dtype: Any) -> Callable[..., tuple[Array, ...]]:
     return jax.jit(outputs)
 
 
-def _on_host(primitive: Primitive, arrays: Sequence[Array]) -> Array:
+def _on_host(formula: Formula, arrays: Sequence[Array]) -> list[Array]:
     # A callback would round doubles to singles unless 64-bit mode is on globally, so they travel as their bytes.
     dtype, shape = arrays[0].dtype, jnp.broadcast_shapes(*(array.shape for array in arrays))
 
     def step(*parts: Any) -> Any:
-        values = (np.ascontiguousarray(part).view(dtype).astype(float) for part in parts)
-        return on_host(primitive, len(parts))(*values).astype(dtype).view(np.uint8)
+        values = [np.ascontiguousarray(part).view(dtype) for part in parts]
+        return in_numpy.compute(formula, values, dtype)[0].view(np.uint8)
 
     parts = [jax.lax.bitcast_convert_type(jnp.broadcast_to(array, shape), jnp.uint8) for array in arrays]
     kind = jax.ShapeDtypeStruct(parts[0].shape, jnp.uint8)
-    return jax.lax.bitcast_convert_type(jax.pure_callback(step, kind, *parts, vmap_method="broadcast_all"), dtype)
+    return [jax.lax.bitcast_convert_type(jax.pure_callback(step, kind, *parts, vmap_method="broadcast_all"), dtype)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lossmith.algebra.backends.formula import Formula
-from lossmith.algebra.emit import evaluate_graph
+from lossmith.algebra.emit import evaluate_graphs
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 
@@ -32,7 +32,7 @@ def call(function: Callable[..., Any], settings: tuple[Any, ...], values: Sequen
 def compute(formula: Formula, arrays: Sequence[Array], dtype: Any) -> list[Array]:
     values = {node.label: array for node, array in zip(formula.inputs, arrays, strict=True)}
     with np.errstate(over="ignore"):
-        return [evaluate_graph(output, values).astype(dtype, copy=False)[()] for output in formula.outputs]
+        return [output.astype(dtype, copy=False)[()] for output in evaluate_graphs(formula.outputs, values)]
 
 
 def constant(value: float, like: Array) -> Array:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lossmith.algebra.backends.formula import Formula, on_host
-from lossmith.algebra.backends.in_numpy import as_numbers
-from lossmith.algebra.graph import Primitive
+from lossmith.algebra.backends import in_numpy
+from lossmith.algebra.backends.formula import Formula
 
 # A compiled graph can hold numbers but not our objects, so it holds their places in this list.
 KEPT: list[Any] = []
+_PLACES: dict[Any, int] = {}
+_KEEPING = threading.Lock()
 
 
 def place_of(thing: Any) -> int:
-    if thing not in KEPT:
-        KEPT.append(thing)
-    return KEPT.index(thing)
+    with _KEEPING:
+        if _PLACES.setdefault(thing, len(KEPT)) == len(KEPT):
+            KEPT.append(thing)
+    return _PLACES[thing]
 
 
 def _widest(device: torch.device) -> torch.dtype:
@@ -48,7 +51,7 @@ def _as_tensor(value: Any, device: torch.device) -> Tensor:
     if isinstance(value, int | float):
         return torch.ones((), dtype=_widest(device), device=device) * value
     return torch.tensor(
-        value if torch.compiler.is_compiling() else as_numbers(value), dtype=_widest(device), device=device
+        value if torch.compiler.is_compiling() else in_numpy.as_numbers(value), dtype=_widest(device), device=device
     )
 
 
@@ -67,6 +70,9 @@ class _Outputs(torch.autograd.Function):
 
     @staticmethod
     def forward(formula: Formula, *arrays: Tensor) -> tuple[Tensor, ...]:
+        # NumPy does many small steps several times faster. The stand-ins of a compiler are subclasses.
+        if all(type(array) in (Tensor, torch.nn.Parameter) and array.is_cpu for array in arrays):
+            return tuple(_on_host(formula, arrays))
         like = max(arrays, key=lambda array: array.ndim)
         shape = torch.broadcast_shapes(*(array.shape for array in arrays))
         scalar = functools.partial(torch.full, (), dtype=like.dtype, device=like.device)
@@ -99,15 +105,30 @@ def _weighted(slopes: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Ten
     return functools.reduce(torch.add, terms) if terms else None
 
 
-def _on_host(primitive: Primitive, arrays: Sequence[Tensor]) -> Tensor:
-    return _host_step(place_of(primitive), torch.stack(torch.broadcast_tensors(*arrays), dim=-1))
+def _on_host(formula: Formula, arrays: Sequence[Tensor]) -> list[Tensor]:
+    return torch.ops.lossmith.in_numpy(place_of(formula), list(arrays))
 
 
-@torch.library.custom_op("lossmith::host_step", mutates_args=())
-def _host_step(place: int, stacked: Tensor) -> Tensor:
-    columns = [column.numpy() for column in stacked.detach().cpu().double().unbind(-1)]
-    return torch.from_numpy(on_host(KEPT[place], len(columns))(*columns)).to(stacked)
+def _in_numpy(place: int, arrays: list[Tensor]) -> list[Tensor]:
+    outputs = in_numpy.compute(KEPT[place], [array.numpy(force=True) for array in arrays], float)
+    return [torch.as_tensor(output, dtype=arrays[0].dtype, device=arrays[0].device) for output in outputs]
 
 
-_host_step.register_fake(lambda _, stacked: stacked.new_empty(stacked.shape[:-1]))
-_host_step.register_vmap(lambda _, axes, place, stacked: (_host_step(place, stacked.movedim(axes[1], 0)), 0))
+def _shapes_only(place: int, arrays: list[Tensor]) -> list[Tensor]:
+    return [arrays[0].new_empty(torch.broadcast_shapes(*(a.shape for a in arrays))) for _ in KEPT[place].outputs]
+
+
+def _mapped(_: Any, axes: tuple[Any, ...], place: int, arrays: list[Tensor]) -> tuple[list[Tensor], list[int]]:
+    """Under `vmap`. The mapped axis goes last, where it broadcasts whatever the number of other axes."""
+    moved = [a[..., None] if axis is None else a.movedim(axis, -1) for a, axis in zip(arrays, axes[1], strict=True)]
+    outputs = torch.ops.lossmith.in_numpy(place, moved)
+    return outputs, [output.ndim - 1 for output in outputs]
+
+
+# As an operator, so that whatever traces tensors records the step rather than its result.
+# `custom_op` would say this more briefly, and take seconds to load the compiler on its first call.
+_OPERATOR = "lossmith::in_numpy"
+torch.library.define(_OPERATOR, "(int place, Tensor[] arrays) -> Tensor[]")
+torch.library.impl(_OPERATOR, "default", _in_numpy)
+torch.library.register_fake(_OPERATOR, _shapes_only)
+torch.library.register_vmap(_OPERATOR, _mapped)

@@ -221,6 +221,8 @@ def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
         return _from_pandas(name, pd.Series(series.to_numpy()))
     text = series.cast(nw.String)
     levels = list(dtype.categories) if isinstance(dtype, nw.Enum) else sorted(text.unique().drop_nulls())
+    if not levels:
+        return Labels(np.full(len(text), -1), ())
     codes = text.replace_strict(levels, list(range(len(levels))), default=-1, return_dtype=nw.Int64)
     return Labels(codes.fill_null(-1).to_numpy(), tuple(levels), dtype != nw.String)
 

@@ -190,10 +190,11 @@ def printed(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
-def test_the_command_holds_rows_out_of_a_stream(folder, capsys):
-    found = printed(capsys, "fit", folder / "*.parquet", "y ~ x", "--memory=100kB", "--test=0.25")
+@pytest.mark.parametrize("way", ["--seed=1", "--group=y", "--time=x"])
+def test_the_command_holds_rows_out_of_a_stream(way, folder, capsys):
+    found = printed(capsys, "fit", folder / "*.parquet", "y ~ x", "--memory=100kB", "--test=0.25", way)
     assert found["rows"] + found["held_out"]["rows"] == len(ROWS)
-    assert found["held_out"]["rows"] == pytest.approx(0.25 * len(ROWS), rel=0.06)
+    assert found["held_out"]["rows"] == pytest.approx(0.25 * len(ROWS), rel=0.1)
 
 
 @pytest.fixture

@@ -1,32 +1,16 @@
 """`lossmith fit`."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import lossmith as ls
+from lossmith.cli.holdout import Holdout, without_new_levels
 from lossmith.cli.modelling import Curve, Noise, Own, Penalised, Solving
 from lossmith.cli.options import File, Formula, Parameters, Reading, Rows, given_only, option, require_outputs
 from lossmith.cli.output import AsJson, show, show_json
 from lossmith.errors import InputError, warn
-
-
-@dataclass
-class Holdout:
-    test: Annotated[
-        float | None, option("Held-out rows", "SHARE", "Keep this share, or count, of rows out of the fit to score it.")
-    ] = None
-    strata: Annotated[str | None, option("Held-out rows", "COLUMN", "Each of its values keeps its share.")] = None
-    group: Annotated[str | None, option("Held-out rows", "COLUMN", "Rows with the same value stay together.")] = None
-    time: Annotated[str | None, option("Held-out rows", "COLUMN", "The latest rows are held out.")] = None
-
-    def split(self, table: Any, seed: int | None) -> tuple[Any, Any]:
-        ways = given_only(strata=self.strata, group=self.group, time=self.time)
-        if self.test is None:
-            if ways:
-                raise InputError("--strata, --group and --time say how to hold rows out. Add --test 0.2.")
-            return table, None
-        size = int(self.test) if self.test > 1 and self.test.is_integer() else self.test
-        return ls.split(table, size, **ways, **given_only(seed=seed))
 
 
 def fit(
@@ -62,29 +46,13 @@ def fit(
     fitted = ls.fit(formula, training, family, **options | rows.arguments(table))
     if errors or cluster:
         fitted = ls.Fit(with_errors(fitted.model, errors, cluster))
-    test = None if test is None else _without_new_levels(fitted, test)
+    test = None if test is None else without_new_levels(fitted.model, test)
     scores = {} if test is None else {"training": fitted.evaluate(), "held out": fitted.evaluate(test)}
     if save:
         fitted.save(save)
     if report:
         fitted.report(report, test)
     _present(fitted, scores, as_json)
-
-
-def _without_new_levels(fitted: "ls.Fit", test: Any) -> Any:
-    """A rare level may fall wholly among the held-out rows, which is no fault of the user's."""
-    import numpy as np
-
-    from lossmith.assess.validation import has_new_level
-
-    model = fitted.model
-    complete = model.complete_rows(test, also=[name for each in model.inputs.responses for name in each.columns])
-    rows = np.arange(test.rows) if complete is None else np.flatnonzero(complete)
-    new = rows[has_new_level(model, test.take(rows))]
-    if len(new) in (0, len(rows)):
-        return test
-    warn(f"Left {len(new):,} of {test.rows:,} held-out rows out of the scores, for a level that no training row has.")
-    return test.take(np.delete(np.arange(test.rows), new))
 
 
 def _present(fitted: "ls.Fit", scores: dict[str, Any], as_json: bool) -> None:

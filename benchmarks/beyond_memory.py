@@ -1,0 +1,139 @@
+"""Logistic regression on Parquet files that are streamed, and on a Dask cluster of local processes.
+
+python benchmarks/beyond_memory.py stream 10 100     millions of rows; each size is fitted in a process of its own
+python benchmarks/beyond_memory.py cluster 10        one worker, two workers, and dask-glm on the same two
+
+The files take 85 MB for each million rows. They are made in a scratch folder, or kept in --folder.
+"""
+
+import argparse
+import json
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+import lossmith as ls
+
+COLUMNS = [f"x{k}" for k in range(10)]
+FORMULA = "y ~ " + " + ".join(COLUMNS)
+ROWS_PER_FILE = 500_000
+
+
+def files(folder, millions):
+    """A folder of links to so many rows, which are made if they are not there yet."""
+    slopes = 0.6 * np.random.default_rng(0).normal(size=10) / np.sqrt(10)
+    chosen = folder / f"{millions:g}M"
+    chosen.mkdir(parents=True, exist_ok=True)
+    for k in range(round(millions * 1e6 / ROWS_PER_FILE)):
+        path = folder / f"{k:05}.parquet"
+        if not path.exists():
+            random = np.random.default_rng(k + 1)
+            X = random.normal(size=(10, ROWS_PER_FILE)) + 0.7 * random.normal(size=ROWS_PER_FILE)
+            y = (random.logistic(size=ROWS_PER_FILE) < slopes @ X).astype(np.int8)
+            table = pa.table(dict(zip(COLUMNS, X, strict=True)) | {"y": y})
+            pyarrow.parquet.write_table(table, path, use_dictionary=False)
+        if not (chosen / path.name).exists():
+            (chosen / path.name).hardlink_to(path)
+    return chosen
+
+
+def counted_passes(kind):
+    """A list that gains the function of each pass over partitions of this kind."""
+    passes, each = [], kind.each
+    kind.each = lambda parts, function: passes.append(function) or each(parts, function)
+    return passes
+
+
+def stream_once(folder):
+    from lossmith.tables.partitions import Streamed
+
+    passes, start = counted_passes(Streamed), time.perf_counter()
+    fit = ls.fit(FORMULA, ls.File(folder, memory="800MB"), "bernoulli")
+    fit.std_errors()
+    seconds = time.perf_counter() - start
+    # The peak of this program alone: getrusage would count that of the process which started it.
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    print(json.dumps([fit.model.rows, seconds, len(passes), int(peak.split()[1]) / 1e3]))
+
+
+def stream(folder, sizes):
+    ls.fit(FORMULA, files(folder, 0.5), "bernoulli")  # fills the cache of compiled kernels
+    print("| Rows | Seconds | Seconds per 10M | Passes | Peak resident MB |\n| --- | --- | --- | --- | --- |")
+    for millions in sizes:
+        command = [sys.executable, __file__, "once", "--folder", files(folder, millions)]
+        rows, seconds, passes, peak = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        print(f"| {rows:,} | {seconds:.1f} | {seconds / rows * 1e7:.2f} | {passes} | {peak:,.0f} |", flush=True)
+
+
+def best_of(count, run):
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        result = run()
+        times.append(time.perf_counter() - start)
+    return min(times), result
+
+
+def cluster(folder, millions, peer):
+    """Each entrant starts from rows that the workers already hold, in the form that suits it."""
+    import dask.dataframe
+    import distributed
+
+    from lossmith.tables.cluster import OnDask
+
+    source, seconds, passes = files(folder, millions), {}, counted_passes(OnDask)
+    for workers in (1, 2):
+        options = {"n_workers": workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+        with distributed.LocalCluster(scheduler_port=0, **options) as local, distributed.Client(local):
+            frame = dask.dataframe.read_parquet(source).persist()
+            distributed.wait(frame)
+            ls.fit(FORMULA, frame.partitions[:4], "bernoulli")  # the workers load their kernels
+            passes.clear()
+            seconds[workers], fit = best_of(2, lambda rows=frame: ls.fit(FORMULA, rows, "bernoulli"))
+            print(f"lossmith, {workers} worker(s): {seconds[workers]:.2f} s, {len(passes) // 2} passes", flush=True)
+            if workers == 2 and peer:
+                beside_dask_glm(frame, fit, seconds[2])
+    print(f"two workers against one: {seconds[1] / seconds[2]:.2f}x")
+    print(f"sent for a step: {len(pickle.dumps(passes[-1])):,} bytes to each worker")
+
+
+def beside_dask_glm(frame, fit, ours):
+    import distributed
+    from dask_glm import algorithms, families
+
+    X = frame[COLUMNS].assign(intercept=1.0).to_dask_array(lengths=True).persist()
+    y = frame["y"].astype(float).to_dask_array(lengths=True).persist()
+    distributed.wait([X, y])
+    names = [*COLUMNS, "Intercept"]
+    expected, errors = (np.array([by["mu"][name] for name in names]) for by in (fit.coefficients, fit.std_errors()))
+    for solver, options in (("newton", {"tol": 1e-5}), ("lbfgs", {"tol": 1e-4, "regularizer": None})):
+        solve = getattr(algorithms, solver)
+        with warnings.catch_warnings(action="ignore"):
+            seconds, found = best_of(1, lambda f=solve, o=options: np.asarray(f(X, y, family=families.Logistic, **o)))
+        distance = np.abs((found - expected) / errors).max()
+        print(f"dask-glm {solver}: {seconds:.2f} s, {seconds / ours:.1f}x; {distance:.1e} standard errors from ours")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["stream", "cluster", "once"])
+    parser.add_argument("millions", type=float, nargs="*", default=[10])
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--alone", action="store_true", help="without dask-glm")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        place = arguments.folder or Path(scratch)
+        if arguments.what == "once":
+            stream_once(place)
+        elif arguments.what == "stream":
+            stream(place, arguments.millions)
+        else:
+            cluster(place, arguments.millions[0], not arguments.alone)

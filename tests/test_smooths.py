@@ -213,6 +213,28 @@ def test_a_quantile_curve_has_its_share_of_rows_below(quantile):
     assert fit.log_likelihood == pytest.approx(fit.distribution().log_prob(DATA.y).sum())
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:At the optimum tau")
+@pytest.mark.parametrize(("rows", "tau"), [(3_000, "~ 1"), (400, "~ s(x)")])
+def test_a_steep_trend_is_not_taken_for_skew(rows, tau, rng):
+    x = rng.uniform(0, 18, rows)
+    median, skew = 3.5 + 6 * np.sqrt(x) + 32 / (1 + np.exp((12.5 - x) / 1.8)), -0.3 - x / 30
+    y = median * (1 + skew * 0.13 * rng.standard_t(30, rows)) ** (1 / skew)
+    fit = ls.fit("y ~ s(sqrt(x))", {"x": x, "y": y}, "box_cox_t", sigma="~ s(x)", nu="~ s(x)", tau=tau)
+    assert error(fit, median) < 1
+
+
+@pytest.mark.slow
+def test_streamed_rows_give_the_curves_and_groups_of_rows_in_memory(rng, tmp_path):
+    table = pd.DataFrame({"x": rng.integers(300, size=30_000) / 50, "g": rng.integers(200, size=30_000)})
+    table = table.assign(y=rng.normal(np.sin(table.x) + rng.normal(size=200)[table.g])).sort_values("y")
+    for part in range(3):
+        table[10_000 * part :][:10_000].to_parquet(tmp_path / f"{part}.parquet")
+    files = ls.File(tmp_path / "*.parquet", memory="1MB")
+    streamed, whole = (ls.fit("y ~ s(x) + re(g)", rows, sigma="~ s(x)") for rows in (files, table))
+    np.testing.assert_allclose(streamed.predict(table), whole.predict(), atol=0.01)
+
+
 def test_a_mixture_finds_curves_that_cross(rng):
     signs = rng.choice([-1, 1], ROWS)
     fit = ls.fit("y ~ s(x)", DATA.assign(y=signs * WAVE + 0.15 * NOISE), ls.mixture("gaussian", 2))

@@ -32,6 +32,8 @@ from lossmith.tables.partitioned import Surveyed
 _SAMPLE_ROWS, _CHECKED_ROWS, _POOLED = 3_000, 10_000, 5
 # The curvature of a kinked loss is itself an estimate, so strengths that rest on it need not be settled finely.
 _SETTLED_KINKS = 0.01
+# Of the root mean square that a straight line adds to the predictor of a shape or scale.
+_SLOPE_STD = 3.0
 # Fewer rows than this to each coefficient of the mean are few.
 _THIN = 6
 # A smooth is given more splines when its residuals show a pattern of this many standard deviations,
@@ -62,7 +64,26 @@ def _refuse_single_rows(problem: Problem) -> None:
 
 def _priors(setup: SmoothSetup) -> Priors:
     tilt = functools.partial(scale_tilt, setup, setup.objective.raw.batches.sample(_SAMPLE_ROWS))
-    return Priors(setup.roughness, len(setup.hypothesis.runs), setup.leading, tilt)
+    return Priors(setup.roughness, _on_slopes(setup), len(setup.hypothesis.runs), setup.leading, tilt)
+
+
+def _on_slopes(setup: SmoothSetup) -> Array:
+    """A faint prior on the straight part of each curve in a shape or scale.
+
+    Tails that are Gaussian over part of the range would otherwise send that line to infinity.
+    """
+    precision, hypothesis = np.zeros(len(setup.owners)), setup.hypothesis
+    for piece in setup.pieces:
+        k = piece.predictor
+        if isinstance(piece.feature, Smooth) and setup.whole.problem.likelihood.unit_free[k]:
+            columns = (
+                setup.objective.mixing[hypothesis.spans[k]] @ np.eye(setup.objective.mixing.shape[1])[:, piece.mixed]
+            )
+            own = columns[piece.raw.start - hypothesis.spans[k].start :][: piece.feature.size]
+            is_slope = ~piece.roughness.any(axis=0) & (np.ptp(own, axis=0) > 1e-6 * np.abs(own).max(axis=0))
+            squares = np.einsum("ij,ij->j", hypothesis.grams[hypothesis.used[k]] @ columns, columns)
+            precision[piece.mixed] = is_slope * squares / _SLOPE_STD**2
+    return precision * ~setup.leading
 
 
 def _stages(setup: SmoothSetup) -> list[Array]:

@@ -91,16 +91,20 @@ class Posterior:
 
 @dataclass(frozen=True, eq=False)
 class Priors:
-    """`roughness` has a row per prior. `leading` marks the coefficients that start with more freedom.
+    """`roughness` has a row per prior, and `fixed` is precision of known strength.
 
-    `tilt` gives the gradient of the marginal likelihood's determinant, from a point, its degrees of freedom and its
-    curvature.
+    `leading` marks the coefficients that start with more freedom. `tilt` gives the gradient of the marginal
+    likelihood's determinant, from a point, its degrees of freedom and its curvature.
     """
 
     roughness: Array
+    fixed: Array
     runs: int
     leading: Array
     tilt: Callable[[Array, Array, Arrow], Array]
+
+    def precision(self, logs: Array) -> Array:
+        return np.exp(logs) @ self.roughness + self.fixed
 
 
 def first_guess(objective: Objective, priors: Priors, start: Array, stages: Sequence[Array]) -> Array:
@@ -113,7 +117,7 @@ def first_guess(objective: Objective, priors: Priors, start: Array, stages: Sequ
         found = objective.evaluate(point, 2)
         if moving.any() and found.is_finite:
             sizes = np.abs(found.hessian[diagonal_places(found.hessian, priors.runs)])
-            precision = np.exp(_moderate(found.hessian, priors)) @ priors.roughness
+            precision = priors.precision(_moderate(found.hessian, priors))
             posterior = Posterior(objective, priors.runs, precision, zero, damping=1e6 * sizes * ~moving)
             point = stepped(posterior, point, 0.01 * objective.rows, 30).point
     return point
@@ -141,7 +145,7 @@ def choose(
         )
         logs, last = logs + caution * change, change
         tilt = tilt + (priors.tilt(point, degrees, arrow) - tilt) / (1 + turn // _PATIENCE)
-        posterior = Posterior(objective, priors.runs, np.exp(logs) @ priors.roughness, tilt)
+        posterior = Posterior(objective, priors.runs, priors.precision(logs), tilt)
         solution = stepped(posterior, point, 0, 1)
         point, found = solution.point, objective.evaluate(solution.point, 2)
         history.append(found.value)
@@ -197,11 +201,10 @@ def _updated(
 ) -> tuple[Array, Array, Arrow]:
     """The best log strengths within bounds for the quadratic model at `point`, with the freedom and curvature there."""
     roughness, runs = priors.roughness, priors.runs
-    information = _information(found.hessian, runs, np.exp(logs) @ roughness)
+    information = _information(found.hessian, runs, priors.precision(logs))
     boost, last = np.ones(len(logs)), np.zeros(len(logs))
     for _ in range(_UPDATES):
-        strengths = np.exp(logs)
-        precision = strengths @ roughness
+        strengths, precision = np.exp(logs), priors.precision(logs)
         arrow = Arrow(plus_diagonal(information, runs, precision), runs)
         mode = point - arrow.solve(found.gradient + tilt + precision * point)
         degrees = 1 - precision * arrow.variances()

@@ -160,7 +160,7 @@ def test_censoring_and_truncation(family, library):
     check(pytest.importorskip(library), family, Y, CENSORED[family], {"mu": Y[::-1].copy(), "sigma": np.full(3, 0.8)})
 
 
-@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+@pytest.mark.parametrize("library", ["torch", pytest.param("jax.numpy", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("family", "y", "given"),
     [
@@ -179,6 +179,7 @@ def test_single_precision_keeps_its_digits(family, y, given, library):
     assert float(found[0]) == pytest.approx(ls.nll(family, y, **given), rel=1e-6, abs=0)
 
 
+@pytest.mark.slow
 def test_torch_has_second_and_forward_derivatives(torch):
     def losses(mu, log_sigma):
         return ls.nll("student_t", torch.tensor(Y), mu=mu, log_sigma=log_sigma, nu=4)
@@ -199,6 +200,7 @@ def test_torch_keeps_dtype_and_device(torch):
     assert ls.nll("gaussian", torch.zeros(1), mu=0, sigma=-1).isnan().all()
 
 
+@pytest.mark.slow
 def test_jax_maps_scans_and_differentiates_twice(jax):
     likelihood = Likelihood.usual(family_named("poisson"))
 

@@ -387,7 +387,7 @@ class MathML(Notation):
             when = f"<mtext>if&#160;</mtext>{test}" if test else "<mtext>otherwise</mtext>"
             return f"<mtr><mtd>{value}</mtd><mtd>{when}</mtd></mtr>"
 
-        return self.row(["<mo>{</mo><mtable>", *(row(*branch) for branch in branches), "</mtable>"])
+        return self.row(['<mo>{</mo><mtable displaystyle="true">', *(row(*branch) for branch in branches), "</mtable>"])
 
     def big(self, operator: str, index: str, body: str) -> str:
         return self.row([f"<munder><mo>{'∑' if operator == 'sum' else '∏'}</mo><mi>{index}</mi></munder>", body])

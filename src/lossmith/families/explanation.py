@@ -86,7 +86,7 @@ class Explanation:
         return "\n\n".join([f"### {_markdown_words(self.title)}", *blocks])
 
     def html(self) -> str:
-        """A numbered list with MathML, which browsers typeset with no script, font or network."""
+        """A numbered list with MathML, which browsers typeset with no script or network."""
         display = '<div style="overflow-x:auto;padding:0.4em 0"><math display="block">{}</math></div>'
         items = (
             f"<li><b>{step.title}.</b> {html.escape(printable(step.words))}{''.join(map(display.format, shown))}</li>"

@@ -153,6 +153,14 @@ def test_many_rows_are_as_accurate_as_one(rng, varying):
     assert_allclose(d.crps(y)[:50], d.take(slice(50)).crps(y[:50]), rtol=1e-8)
 
 
+def test_many_rows_of_a_bounded_response_share_integrals_accurately(rng):
+    mu = rng.uniform(0.1, 0.6, 3_000)
+    d, witness = member(bare("beta"), mu=mu, sigma=0.5), stats.beta(3 * mu, 3 * (1 - mu))
+    y = witness.rvs(random_state=rng)
+    assert_allclose([d.cdf(y), d.sf(y)], [witness.cdf(y), witness.sf(y)], rtol=1e-8)
+    assert_allclose(d.crps(y)[:100], d.take(slice(100)).crps(y[:100]), rtol=1e-8)
+
+
 @settings(max_examples=25)
 @given(st.floats(-30, 30), st.floats(-1.5, 1.5), st.floats(1e-10, 1 - 1e-10))
 def test_quantile_undoes_cdf_at_any_units(log_unit, log_shape, level):

@@ -7,6 +7,7 @@ t = asinh((u - peak) / width). In t every density is about 1 wide, and power tai
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -178,8 +179,8 @@ class Densities:
         return np.nonzero(used)[0], edges[:, :-1][used], edges[:, 1:][used], (left, right)
 
     def panels(self, order: float = 0, y: Array | None = None, floor: Array | None = None) -> Panels:
-        """Panels fine enough for a moment of this order, or a probability as small as `floor`, with an edge at `y`."""
-        point = np.zeros(self.members.rows) if y is None else self._to_t(self.axis.to_u(y))
+        """Panels fine enough for a moment of this order, or a probability as small as `floor`, with edges at `y`."""
+        point = np.zeros((self.members.rows, 1)) if y is None else self._to_t(self.axis.to_u(y))
         floor = np.ones(self.members.rows) if floor is None else floor.clip(1e-290, 1)
         owner, low, high, tails = self._first_panels(point, order, floor)
         done = []
@@ -207,28 +208,32 @@ class Densities:
             values * _WEIGHTS,
             lambda: slope * self.axis.slope(u) * _WEIGHTS,
             lambda: values @ _RISING.T,
-            (self._middle > point[owner])[:, None],
             self.centre,
             tails,
         )
 
     def share(self, y: Array, above: bool) -> tuple[Array, Array]:
-        """P(Y > y) or P(Y <= y). Like the methods below, it also returns the total mass that was found."""
-        point = self._to_t(self.axis.to_u(y))
-        _, slope, height = self._at(np.arange(len(y)), point[:, None])
+        """P(Y > y) or P(Y <= y), for a value or a line of values per row; and, as below, the total mass found."""
+        points = self._to_t(self.axis.to_u(y.reshape(len(y), -1)))
+        _, slope, height = self._at(np.arange(len(y)), points)
         # In its own tail a probability is about the density times the distance over which that falls.
-        floor = np.where((point > 0) == above, (np.exp(height) * slope)[:, 0] / (1 + np.abs(height[:, 0])), 1)
-        panels = self.panels(0, y, np.where(floor > 0, floor, 1))
-        return panels.share(above), panels.total
+        guess = np.exp(height) * slope / (1 + np.abs(height))
+        panels = self.panels(0, y, np.where(((points > 0) == above) & (guess > 0), guess, 1).min(axis=1))
+        passed, masses = self._middle[:, None] > points[panels.owner], panels.masses[:, None]
+        inside = panels.summed(passed, masses * (not above), masses * above)
+        return ((inside.T + panels.tails[above].moment(0)) / panels.total).T.reshape(y.shape), panels.total
 
     def moment(self, order: int) -> tuple[Array, Array]:
         panels = self.panels(order)
         return panels.moments()[order - 1], panels.total
 
     def crps(self, y: Array) -> tuple[Array, Array]:
-        panels = self.panels(0.5, y)
-        first, last = panels.y[panels.first[:-1], 0], panels.y[panels.first[1:] - 1, -1]
-        return panels.squared_error(panels.passed) + np.abs(y - y.clip(first, last)), panels.total
+        lines = y.reshape(len(y), -1)
+        panels, points = self.panels(0.5, y), self._to_t(self.axis.to_u(lines))
+        (before, after, tails), passed = panels.squares(), self._middle[:, None] > points[panels.owner]
+        inside = panels.summed(passed, before.sum(axis=1, keepdims=True), after.sum(axis=1, keepdims=True))
+        first, last = panels.y[panels.first[:-1], :1], panels.y[panels.first[1:] - 1, -1:]
+        return (inside + tails[:, None] + np.abs(lines - lines.clip(first, last))).reshape(y.shape), panels.total
 
     def quantile(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         """The response with the probabilities `lower` below it and `upper` above it."""
@@ -242,6 +247,24 @@ class Densities:
             y = np.where(excess > 1, self.centre + side * tail.distance * excess ** (1 / tail.rate), y)
             y = y if share.all() else np.where(share == 0, self._end(side), y)
         return y, panels.total
+
+    def inverted(self, cdf: Callable[[Members, Array], Array], level: Array) -> Array:
+        """Where a stated CDF reaches the level, by Newton's method in t within a bracket. NaN if it does not settle."""
+        t, active = np.zeros(len(level)), np.arange(len(level))
+        low, high = t - np.inf, t + np.inf
+        for _ in range(60):
+            now = t[active]
+            u, slope, height = (part[:, 0] for part in self._at(active, now[:, None]))
+            excess = cdf(self.members.take(active), self.axis.to_y(u)) - level[active]
+            low[active], high[active] = np.where(excess < 0, now, low[active]), np.where(excess > 0, now, high[active])
+            newton = now - np.clip(excess / (np.exp(height) * slope), -0.5, 0.5)
+            is_inside = (low[active] <= newton) & (newton <= high[active])
+            t[active] = np.where(is_inside, newton, (low[active] + high[active]) / 2)
+            is_settled = is_inside & (np.abs(excess) <= 1e-9 * np.minimum(level, 1 - level)[active])
+            if not len(active := active[~is_settled & np.isfinite(t[active])]):
+                break
+        t[active] = np.nan
+        return self.axis.to_y(self.peak + self.width * np.sinh(np.where(np.isfinite(t), t, np.nan)))
 
     def _end(self, side: int) -> Array:
         """The end of the support: the nearest landmark beyond which there is no density, or else the domain's."""

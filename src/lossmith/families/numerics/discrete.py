@@ -138,7 +138,6 @@ class Counts:
             values * step,
             lambda: step,
             lambda: _by_length(length, lambda rule, chosen: values[chosen] @ rule[1].T),
-            nodes > y[owner, None],
             self.centre,
             (Tail.none(rows), tail),
         )
@@ -146,7 +145,8 @@ class Counts:
     def share(self, y: Array, above: bool) -> tuple[Array, Array]:
         height = np.exp(self._log_mass(np.arange(len(y)), np.floor(y)[:, None] + above)[:, 0])
         panels = self.panels(0, y, np.where(((y >= self.centre) == above) & (height > 0), height, 1))
-        return panels.share(above), panels.total
+        inside = panels.by_row(panels.mass * ((panels.y > y[panels.owner, None]) == above))
+        return (inside + panels.tails[above].moment(0)) / panels.total, panels.total
 
     def moment(self, order: int) -> tuple[Array, Array]:
         panels = self.panels(order)
@@ -155,8 +155,12 @@ class Counts:
     def crps(self, y: Array) -> tuple[Array, Array]:
         panels, whole = self.panels(0.5, y), np.floor(y)
         first, last = panels.y[panels.first[:-1], 0], panels.y[panels.first[1:] - 1, -1] + 1
-        at_whole = panels.squared_error(panels.y >= whole[panels.owner, None]) + np.abs(whole - whole.clip(first, last))
-        return at_whole + (y - whole) * (2 * panels.share(False) - 1), panels.total
+        (before, after, tails), level = panels.squares(), whole[panels.owner, None]
+        at_whole = (
+            panels.by_row(np.where(panels.y >= level, after, before)) + tails + np.abs(whole - whole.clip(first, last))
+        )
+        cdf = panels.by_row(panels.mass * (panels.y <= level)) / panels.total
+        return at_whole + (y - whole) * (2 * cdf - 1), panels.total
 
     def quantile(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         lower, upper = np.maximum(lower * (1 - _SLACK), 1e-290), upper * (1 + _SLACK)

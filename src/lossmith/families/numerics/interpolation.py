@@ -16,24 +16,29 @@ _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, len(_NODES) - 1))
 _TOLERANCE = 3e-10
 
 
-def interpolated(function: Callable[[Array], Array], points: Array, signed: bool) -> Array:
+def interpolated(function: Callable[..., Array], points: Array, signed: bool, by_lines: bool = False) -> Array:
     """`function` at `points`, which has a line per argument and a column per row.
 
     Boxes of rows are halved until a Chebyshev series fits each; where none does, as at a kink or an infinite
     value, the function itself is called. Values keep their relative accuracy unless they are `signed`.
+    A function that works `by_lines` takes, for each first argument, a line of second ones at little more cost.
     """
     dimensions = len(points)
     grid = np.reshape(np.meshgrid(*[_NODES] * dimensions, indexing="ij"), (dimensions, -1))
+    worthwhile = 8 * len(_NODES) if by_lines else 3 * grid.shape[1]
     result, finite = np.empty(points.shape[1]), np.isfinite(points).all(axis=0)
     boxes, direct = [np.flatnonzero(finite)], [np.flatnonzero(~finite)]
     while boxes:
-        direct += [rows for rows in boxes if len(rows) < 3 * grid.shape[1]]
-        boxes = [rows for rows in boxes if len(rows) >= 3 * grid.shape[1]]
+        direct += [rows for rows in boxes if len(rows) < worthwhile]
+        boxes = [rows for rows in boxes if len(rows) >= worthwhile]
         if not boxes:
             break
         inside = [points[:, rows] for rows in boxes]
         ends = [(part.min(axis=1, keepdims=True), part.max(axis=1, keepdims=True)) for part in inside]
-        values = function(np.hstack([low + (high - low) * (grid + 1) / 2 for low, high in ends]))
+        nodes = np.hstack([low + (high - low) * (grid + 1) / 2 for low, high in ends])
+        values = function(
+            *((nodes[0, :: len(_NODES)], nodes[1].reshape(-1, len(_NODES))) if by_lines else nodes)
+        ).ravel()
         halves = []
         for rows, part, (low, high), found in zip(boxes, inside, ends, np.split(values, len(boxes)), strict=True):
             x = np.nan_to_num(2 * (part - low) / (high - low) - 1)
@@ -50,7 +55,7 @@ def interpolated(function: Callable[[Array], Array], points: Array, signed: bool
             halves += [rows[upper], rows[~upper]]
         boxes = halves
     if len(rows := np.concatenate(direct)):
-        result[rows] = function(points[:, rows])
+        result[rows] = function(*points[:, rows])
     return result
 
 

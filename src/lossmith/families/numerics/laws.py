@@ -119,15 +119,20 @@ def quantile(members: Members, level: Array) -> Array:
 
 
 def _quantile_at_odds(located: Any, log_odds: Array) -> tuple[Array, Array]:
-    members, lower, upper = located.members, expit(log_odds), expit(-log_odds)
-    if not has_atom(members.family):
-        return located.quantile(lower, upper)
-    zero = atom(members)
-    negative = probability(members, np.zeros(())) - zero if members.family.domain.lower < 0 else 0.0
-    is_negative, is_zero = lower < negative, (lower >= negative) & (lower <= (negative + zero) * (1 + 1e-14))
-    lower = np.where(is_zero, 0.5, (lower - zero * ~is_negative) / (1 - zero))
-    upper = np.where(is_zero, 0.5, (upper - zero * is_negative) / (1 - zero))
-    found, total = located.quantile(lower, upper)
+    members, level, rest = located.members, expit(log_odds), expit(-log_odds)
+    lower, upper, zero, is_zero = level, rest, atom(members), np.zeros(members.rows, dtype=bool)
+    if has_atom(members.family):
+        negative = probability(members, np.zeros(())) - zero if members.family.domain.lower < 0 else 0.0
+        is_negative, is_zero = level < negative, (level >= negative) & (level <= (negative + zero) * (1 + 1e-14))
+        lower = np.where(is_zero, 0.5, (level - zero * ~is_negative) / (1 - zero))
+        upper = np.where(is_zero, 0.5, (rest - zero * is_negative) / (1 - zero))
+    is_stated = isinstance(located, Densities) and members.family.form("cdf") is not None
+    if is_stated and not located.thorough and (np.minimum(lower, upper) > _THIN_TAIL).all():
+        # A row that fails here has no total, and so is asked again.
+        found = located.inverted(probability, np.where(is_zero, (1 + zero) / 2, level))
+        total = np.where(np.isnan(found) & ~is_zero, np.nan, 1 - zero)
+    else:
+        found, total = located.quantile(lower, upper)
     return np.where(is_zero, 0, found), total
 
 
@@ -192,32 +197,35 @@ def _at_response(members: Members, question: Question, y: Array, in_units: bool 
     z, axis = (y - shift) / scale, Axis(members.family.domain)
     stretched = axis.to_u(z)
     if members.family.domain.discrete or not axis.ends or not np.isfinite(stretched).all():
-        found = _numerical(standard, question, z)
+        found = _numerical(standard, question, z, by_lines=True)
     else:
-        found = _numerical(standard, lambda rows, u: question(rows, axis.to_y(u)), stretched)
+        found = _numerical(standard, lambda rows, u: question(rows, axis.to_y(u)), stretched, by_lines=True)
     return scale * found if in_units else found
 
 
-def _numerical(members: Members, question: Question, argument: Array, signed: bool = False) -> Array:
+def _numerical(
+    members: Members, question: Question, argument: Array, signed: bool = False, by_lines: bool = False
+) -> Array:
     """The answer for each row, by as few integrals as the ways in which rows differ allow."""
     columns = [_collapsed(column) for column in (*members.values, np.asarray(argument))]
     varying = [k for k, column in enumerate(columns) if column.ndim]
 
-    def direct(points: Array) -> Array:
+    def direct(*points: Array) -> Array:
         *values, at = (points[varying.index(k)] if k in varying else column for k, column in enumerate(columns))
-        some = dataclasses.replace(members, values=tuple(values), rows=points.shape[1])
-        answers, total = _asked(some, question, np.broadcast_to(at, some.rows))
-        return np.where((np.abs(total - 1) <= _MASS_TOLERANCE) | (np.isinf(answers) & (total > 0)), answers, np.nan)
+        some = dataclasses.replace(members, values=tuple(values), rows=len(points[0]) if points else 1)
+        answers, total = _asked(some, question, np.broadcast_to(at, (some.rows, *at.shape[1:])))
+        is_sound = (np.abs(total - 1) <= _MASS_TOLERANCE) | (np.isinf(answers.T) & (total > 0))
+        return np.where(is_sound, answers.T, np.nan).T
 
     if not varying:
-        return np.repeat(direct(np.zeros((0, 1))), members.rows)
+        return np.repeat(direct(), members.rows)
     points = np.array([columns[k] for k in varying])
     if _repeats(points):
         distinct, places = np.unique(points, axis=1, return_inverse=True)
-        return direct(distinct)[places.ravel()]
+        return direct(*distinct)[places.ravel()]
     if len(varying) <= 2 and not members.family.domain.discrete:
-        return interpolated(direct, points, signed)
-    return direct(points)
+        return interpolated(direct, points, signed, by_lines and len(varying) == 2 and columns[-1].ndim > 0)
+    return direct(*points)
 
 
 def _collapsed(column: Array) -> Array:
@@ -233,8 +241,10 @@ def _repeats(points: Array) -> bool:
 def _asked(members: Members, question: Question, argument: Array) -> tuple[Array, Array]:
     """Answers and total masses. Rows whose mass is not one are searched again, for a peak that was missed."""
     kind = Counts if members.family.domain.discrete else Densities
-    answers, totals = np.full(members.rows, np.nan), np.full(members.rows, np.nan)
-    gaps = np.isnan(argument) | sum(map(np.isnan, members.values), np.zeros(members.rows)).astype(bool)
+    answers, totals = np.full(argument.shape, np.nan), np.full(members.rows, np.nan)
+    gaps = np.isnan(argument).reshape(members.rows, -1).any(axis=1) | sum(
+        map(np.isnan, members.values), np.zeros(members.rows)
+    ).astype(bool)
 
     def ask(rows: Array, thorough: bool, size: int) -> None:
         def work(span: slice) -> None:

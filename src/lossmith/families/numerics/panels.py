@@ -91,7 +91,7 @@ class Panels:
     """Panels in order of their row (`owner`) and then of the response, each with a line of nodes `y`.
 
     A sum against `mass` is an expectation, and one against `step` an integral over the response. `rising` is
-    the panel's mass up to each node, and `passed` marks the nodes above the point that the row was asked about.
+    the panel's mass up to each node.
     """
 
     owner: Array
@@ -99,7 +99,6 @@ class Panels:
     mass: Array
     step: Callable[[], Array]
     rising: Callable[[], Array]
-    passed: Array
     centre: Array
     tails: tuple[Tail, Tail]
 
@@ -133,9 +132,12 @@ class Panels:
         below, above = padded.cumsum(axis=1), padded[:, ::-1].cumsum(axis=1)[:, ::-1]
         return below[self.owner, place - 1], above[self.owner, place + 1]
 
-    def share(self, above: bool) -> Array:
-        """The probability above the point that was asked about, or else up to and including it."""
-        return (self.by_row(self.mass * (self.passed == above)) + self.tails[above].moment(0)) / self.total
+    def summed(self, passed: Array, before: Array, after: Array) -> Array:
+        """By row, the sum of `after` over the panels that have `passed` a point and of `before` over the others.
+
+        Each of the three has a line per panel, and `passed` and the result have a column per point.
+        """
+        return np.add.reduceat(np.where(passed, after, before), self.first[:-1])
 
     def moments(self) -> tuple[Array, Array]:
         """The mean, which is NaN where both tails diverge, and the variance."""
@@ -145,12 +147,15 @@ class Panels:
         second = (self.by_row(self.mass * distance * distance) + right.moment(2) + left.moment(2)) / self.total
         return self.centre + first, np.where(np.isinf(first), np.inf, second - first * first)
 
-    def squared_error(self, passed: Array) -> Array:
-        """The integral, over the panels and tails, of (F - `passed`) squared."""
-        (below, above), rising = self.outside, self.rising()
-        gap = np.where(passed, above[:, None] + (self.masses[:, None] - rising), below[:, None] + rising)
+    def squares(self) -> tuple[Array, Array, Array]:
+        """The terms, by node, of the integrals of F squared and of (1 - F) squared; and by row the tails' part."""
+        (below, above), rising, step = self.outside, self.rising(), self.step() / self.total[self.owner, None] ** 2
         tails = self.tails[0].squared_survival() + self.tails[1].squared_survival()
-        return (self.by_row(self.step() * gap * gap) + tails) / self.total**2
+        return (
+            step * (below[:, None] + rising) ** 2,
+            step * (above[:, None] + (self.masses[:, None] - rising)) ** 2,
+            tails,
+        )
 
     def holding(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         """The panel with the quantile that has these shares below and above it, and its mass below the quantile."""

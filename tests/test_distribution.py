@@ -193,6 +193,25 @@ def test_a_density_that_cannot_be_integrated_to_one_gives_nan_and_says_so():
         assert np.isnan(d.cdf(0))
 
 
+@pytest.mark.parametrize(
+    ("name", "ends"), [("student_t", [-np.inf, np.inf]), ("hurdle_gamma", [0, np.inf]), ("poisson", [0, np.inf])]
+)
+def test_the_outermost_quantiles_are_the_ends_of_the_support(name, ends):
+    assert_array_equal(member(name, mu=1e4, sigma=0.5, nu=0.3).quantile([0, 1]), [ends])
+
+
+def test_a_fit_without_noise_predicts_a_point():
+    d = member("gaussian", mu=2, sigma=0)
+    assert_array_equal([d.cdf([1, 2]), d.sf([1, 2]), d.crps([0, 2])], [[0, 1], [1, 0], [2, 0]])
+
+
+def test_an_angles_spread_does_not_depend_on_where_the_circle_is_cut():
+    d = member("von_mises", mu=[0, 3.14], sigma=0.3)
+    for values in (d.variance(), d.crps([0.2, 3.34])):
+        assert values[0] == pytest.approx(values[1], rel=1e-8)
+    assert_allclose(d.cdf(5), d.cdf(5 - 2 * np.pi))
+
+
 def test_classes_are_ranked_in_their_order():
     d = ls.fit("y ~ 1", {"y": list("aabbbccccc")}, "categorical").distribution().take([0])
     assert_allclose(d.cdf(["a", "b", "c"]), [0.2, 0.5, 1])

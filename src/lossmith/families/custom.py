@@ -21,7 +21,7 @@ from lossmith.families.modifiers import CENSORING, TRUNCATION
 from lossmith.families.numerics import laws
 from lossmith.families.numerics.continuous import on_the_line
 from lossmith.families.numerics.forms import FORMS, form_errors
-from lossmith.families.numerics.members import Members
+from lossmith.families.numerics.members import Members, inputs_of
 from lossmith.families.numerics.structure import symmetry_of
 from lossmith.families.tracing import traced
 
@@ -180,10 +180,7 @@ def _trial_values(domain: Domain, place: int) -> Array:
 
 
 def _trials(family: Family) -> dict[str, Array]:
-    return {
-        each.name: _trial_values(domain_named(each.domain), place)
-        for place, each in enumerate((*family.parameters, *family.known))
-    }
+    return {each.name: _trial_values(domain_named(each.domain), place) for place, each in enumerate(inputs_of(family))}
 
 
 def _domains_by_trial(family: Family) -> dict[str, str]:

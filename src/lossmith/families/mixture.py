@@ -86,7 +86,7 @@ class Mixture(Family):
         return self.component.classes  # type: ignore[attr-defined]
 
     @property
-    def is_location(self) -> bool:  # type: ignore[override]
+    def is_location(self) -> bool:
         return False
 
     @cached_property

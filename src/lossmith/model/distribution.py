@@ -129,19 +129,19 @@ class Distribution:
         """P(Y <= y)."""
         if self._responses > 1:
             return self._each(Distribution.cdf, y)
-        return self._checked(laws.probability, *self._columns(y))
+        return self._checked(laws.probability, self._columns(y)[0], np.greater_equal)
 
     def sf(self, y: Any) -> Array:
         """P(Y > y), which keeps its digits where it is tiny."""
         if self._responses > 1:
             return self._each(Distribution.sf, y)
-        return self._checked(functools.partial(laws.probability, above=True), *self._columns(y))
+        return self._checked(functools.partial(laws.probability, above=True), self._columns(y)[0], np.less)
 
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score of `y`, in its units; for classes, the ranked probability score."""
         if self._responses > 1:
             return self._each(Distribution.crps, y)
-        return self._checked(laws.crps, *self._columns(y))
+        return self._checked(laws.crps, self._columns(y)[0], lambda y, point: np.abs(y - point))
 
     def quantile(self, probability: Any) -> Array:
         """The smallest y with P(Y <= y) >= probability. A list or tuple gives a column per probability."""
@@ -152,7 +152,7 @@ class Distribution:
         probability = self._per_row(probability)
         if ((probability < 0) | (probability > 1)).any():
             raise InputError("A quantile's probability must lie between 0 and 1; for the 95th centile give 0.95.")
-        return self._labelled(self._checked(laws.quantile, probability))
+        return self._labelled(self._checked(laws.quantile, probability, lambda _, point: point))
 
     def sample(self, size: int | None = None, seed: int | np.random.Generator | None = None) -> Array:
         """One draw per row or, with `size`, an array of shape (size, rows). Classes come as their labels."""
@@ -210,10 +210,15 @@ class Distribution:
             found[cells] = some
         return found.reshape(*shape, *last)
 
-    def _checked(self, law: Callable[..., Array], argument: Array) -> Array:
-        """The same, for a quantity that every distribution has."""
+    def _checked(self, law: Callable[..., Array], argument: Array, certain: Callable[[Array, Array], Array]) -> Array:
+        """The same, for a quantity that every distribution has. `certain` gives it where all mass is at one point."""
         found = self._answer(law, argument)
-        if np.isnan(found).any() and (failed := int((np.isnan(found) & self._usable(argument)).sum())):
+        if not np.isnan(found).any():
+            return found
+        usable = self._usable(argument)
+        if self.family.form("variance") is not None:
+            found = np.where(usable & (self.variance() == 0), certain(argument, self.mean()), found)
+        if failed := int((np.isnan(found) & usable).sum()):
             warn(
                 f"{failed:,} of {found.size:,} values are NaN: the parameters of the {self.family.name} family are "
                 "at a limit there, or its density could not be integrated to one."

@@ -20,14 +20,14 @@ _ROUNDING = 1e-13
 def joint_start(objective: LikelihoodObjective) -> Array:
     family, hypothesis = objective.loss.likelihood.family, objective.loss.hypothesis
     first = [k for k, p in enumerate(family.parameters) if p.option == "mu"]
-    targets = [functools.partial(_linked_response, objective, k) for k in first]
+    targets: list[Target] = [functools.partial(_linked_response, objective, k) for k in first]
     point = np.zeros(objective.size)
     for k, target in zip(first, targets, strict=True):
         if k in hypothesis.used:
             point[hypothesis.spans[k]] = regress(objective, hypothesis.used[k], target).point
     # The triangle of a QR factorisation keeps digits that the covariance itself would square away.
     triangles = objective.batches.total(functools.partial(_triangle, objective, point, targets))
-    root = np.linalg.qr(np.vstack([np.zeros((len(first), len(first))), *triangles]), mode="r").T
+    root = _upper(np.vstack([np.zeros((len(first), len(first))), *triangles])).T
     root /= np.sqrt(objective.weight)
     if isinstance(family, MultivariateGaussian):
         _refuse_exact_relation(objective, family, root)
@@ -41,6 +41,10 @@ def joint_start(objective: LikelihoodObjective) -> Array:
             level = float(objective.loss.likelihood.links[k].to_predictor(value))
             point[hypothesis.spans[k]] = level * _ones(objective, hypothesis.used[k])
     return point
+
+
+def _upper(matrix: Array) -> Array:
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def _ones(objective: LikelihoodObjective, slot: int) -> Array:
@@ -66,7 +70,7 @@ def _triangle(objective: LikelihoodObjective, point: Array, targets: list[Target
         else:
             columns.append(batch.data[k] - loss.likelihood.links[k].to_parameter(fitted))
     residuals = np.array(columns) if batch.weights is None else np.array(columns) * np.sqrt(batch.weights)
-    return [np.linalg.qr(residuals.T, mode="r")]
+    return [_upper(residuals.T)]
 
 
 def _refuse_exact_relation(objective: LikelihoodObjective, family: MultivariateGaussian, root: Array) -> None:

@@ -10,7 +10,7 @@ from lossmith.algebra.domains import domain_named
 from lossmith.arrays import Array
 from lossmith.errors import unknown
 from lossmith.families.family import Family
-from lossmith.families.numerics.members import Members
+from lossmith.families.numerics.members import Members, inputs_of
 from lossmith.families.numerics.structure import ordinary_values
 from lossmith.families.registry import family_named
 from lossmith.model.distribution import Distribution
@@ -20,11 +20,11 @@ Typical = Mapping[str, float] | None
 
 def example_values(family: Family, at: Typical, rows: int) -> dict[str, Array]:
     """Unremarkable values of the parameters and known values, the same each time."""
-    random, names = np.random.default_rng(0), [each.name for each in (*family.parameters, *family.known)]
+    random, names = np.random.default_rng(0), [each.name for each in inputs_of(family)]
     for name in set(at or ()) - set(names):
         raise unknown("parameter", name, names)
     values = {}
-    for place, each in enumerate((*family.parameters, *family.known)):
+    for place, each in enumerate(inputs_of(family)):
         domain, uniform = domain_named(each.domain), random.random(8)[:rows]
         # A later parameter that may be any number is a shape, and far from zero a shape is not ordinary.
         shrink = 0.2 if place and domain.name == "real" else 1

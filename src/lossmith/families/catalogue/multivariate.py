@@ -30,7 +30,7 @@ class Multivariate(Family):
     outcomes: tuple[str, ...]
 
     @cached_property
-    def responses(self) -> tuple[sympy.Symbol, ...]:  # type: ignore[override]
+    def responses(self) -> tuple[sympy.Symbol, ...]:
         return tuple(self.domain.symbol(f"y[{label}]") for label in self.outcomes)
 
     def adapted(self, outcomes: tuple[str, ...]) -> Family:

@@ -15,7 +15,7 @@ import scipy.special
 from numpy.polynomial import chebyshev
 
 from lossmith.arrays import Array
-from lossmith.families.numerics.members import Members
+from lossmith.families.numerics.members import Members, inputs_of
 from lossmith.families.numerics.panels import NEGLIGIBLE, Panels, Tail, climb, unfinished
 
 _SHORT, _DEGREE = 32, 19
@@ -60,7 +60,7 @@ class Counts:
         self.members, self.thorough, family = members, thorough, members.family
         self.expression = members.likelihood.composed(family.log_density)
         self.lowest, self.highest = (np.broadcast_to(end, members.rows) for end in members.ends())
-        natural = [members.evaluate(each.symbol) for each in (*family.parameters, *family.known)]
+        natural = [members.evaluate(each.symbol) for each in inputs_of(family)]
         marks = np.column_stack([*natural, self.lowest, self.highest])
         self.landmarks = np.round(np.nan_to_num(marks, posinf=0).clip(0, 2.0**52))
         guesses = np.column_stack([self.landmarks, np.ones(members.rows)])

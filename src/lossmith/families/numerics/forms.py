@@ -34,7 +34,7 @@ def form_errors(members: Members) -> dict[str, float]:
                 found = members.evaluate(family.form(name), {family.responses[0]: y, PROBABILITY: level})
                 found = np.exp(found) if name.startswith("log_") else found
                 moments = {"mean": mean, "variance": variance, "crps": functools.partial(crps, y=y)}
-                wanted = expected[name] if name in expected else moments[name](bare)  # type: ignore[operator]
+                wanted = expected[name] if name in expected else moments[name](bare)
                 size = np.abs(wanted) + (spread if name in ("mean", "quantile") else 0)
                 same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
                 errors[name] = np.max(np.where(same, 0, np.abs(found - wanted) / size), initial=errors[name])

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import expit, logit, ndtri
 
 from lossmith.arrays import Array
-from lossmith.families.family import PROBABILITY
+from lossmith.families.family import PROBABILITY, Declared
 from lossmith.families.numerics.continuous import Axis, Densities
 from lossmith.families.numerics.discrete import Counts, search
 from lossmith.families.numerics.interpolation import interpolated
@@ -95,6 +95,14 @@ def _wrapped(members: Members, y: Array) -> Array:
     return np.where(np.isfinite(y) & (np.abs(y) > np.pi + 1e-9), (y + np.pi) % (2 * np.pi) - np.pi, y)
 
 
+def _turned(members: Members) -> tuple[Members, Array]:
+    """Angles with their mean direction at zero, and the turn. A spread must not depend on where the circle is cut."""
+    if not members.family.domain.periodic or members.family.form("mean") is None:
+        return members, np.zeros(())
+    turn = mean(members)
+    return dataclasses.replace(members, values=(members.values[0] - turn, *members.values[1:])), turn
+
+
 def _tail_probability(members: Members, y: Array, above: bool) -> Array:
     if (form := members.family.form("log_sf" if above else "log_cdf")) is not None:
         return np.exp(members.evaluate(form, {members.family.responses[0]: y}))
@@ -108,14 +116,20 @@ def quantile(members: Members, level: Array) -> Array:
     if family.support == "classes":
         return (class_probabilities(members).cumsum(axis=1)[:, :-1] < level[..., None]).sum(axis=1).astype(float)
     if (form := family.form("quantile")) is not None:
-        return members.evaluate(form, {PROBABILITY: level})
+        found = members.evaluate(form, {PROBABILITY: level})
+        # Closed forms are written for the inside, and at 0 or 1 some give NaN or the wrong infinity.
+        if (is_end := (level == 0) | (level == 1)).any():
+            is_end = is_end & ~(np.isfinite(found) & isinstance(family, Declared))
+            found = np.where(is_end, np.where(level == 0, *members.ends()), found)
+        return found
     is_stated = all(family.form(name) is not None for name in ("cdf", "variance"))
     # Rows that are alike ask for the CDF at the same few counts.
     is_shared = members.rows > 64 and not any(value.ndim for value in members.values)
     if family.domain.discrete and (is_stated or is_shared) and ((level > 0) & (level < 1 - 1e-9)).all():
         return _searched_quantile(members, np.broadcast_to(level, members.rows))
     standard, shift, scale = standardised(members)
-    return shift + scale * _numerical(standard, _quantile_at_odds, logit(level), signed=True)
+    found = shift + scale * _numerical(standard, _quantile_at_odds, logit(level), signed=True)
+    return np.where(level == 0, members.ends()[0], found) if family.domain.discrete else found
 
 
 def _quantile_at_odds(located: Any, log_odds: Array) -> tuple[Array, Array]:
@@ -155,9 +169,7 @@ def mean(members: Members) -> Array:
 def variance(members: Members) -> Array:
     if (form := members.family.form("variance")) is not None:
         return members.evaluate(form)
-    if members.family.domain.periodic and members.family.form("mean") is not None:
-        # Around the mean direction, so that it does not depend on where the circle is cut.
-        members = dataclasses.replace(members, values=(members.values[0] - mean(members), *members.values[1:]))
+    members, _ = _turned(members)
     spread, zero = _numerical_moment(members, 2), atom(members)
     if not has_atom(members.family):
         return spread
@@ -178,8 +190,8 @@ def crps(members: Members, y: Array) -> Array:
         return ((shares.cumsum(axis=1) - ~reached)[:, :-1] ** 2).sum(axis=1)
     if (form := family.form("crps")) is not None and family.domain.contains(y).all():
         return members.evaluate(form, {family.responses[0]: y})
-    is_infinite, zero = np.isinf(y), atom(members)
-    y = np.where(is_infinite, 0, _wrapped(members, y))
+    is_infinite, zero, (members, turn) = np.isinf(y), atom(members), _turned(members)
+    y = np.where(is_infinite, 0, _wrapped(members, y - turn))
     if not has_atom(family):
         return np.where(is_infinite, np.inf, _at_response(members, lambda rows, z: rows.crps(z), y, in_units=True))
     # The score of a mixture of two is the mixture of their scores, less a share of the distance between them.

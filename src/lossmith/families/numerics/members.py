@@ -13,11 +13,16 @@ import sympy
 
 from lossmith.algebra.emit import evaluate
 from lossmith.arrays import Array
-from lossmith.families.family import Family
+from lossmith.families.family import Family, Known, Parameter
 from lossmith.families.likelihood import Likelihood
 from lossmith.threads import chunks
 
 _CHUNK_CELLS = 16_384
+
+
+def inputs_of(family: Family) -> tuple[Parameter | Known, ...]:
+    """What picks one member of a family."""
+    return (*family.parameters, *family.known)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +37,7 @@ class Members:
     def at(family: Family, values: Mapping[str, Any]) -> Members:
         """The members whose parameters and known values have these values, by name."""
         count = len(family.parameters)
-        arrays = tuple(np.asarray(values[each.name], dtype=float) for each in (*family.parameters, *family.known))
+        arrays = tuple(np.asarray(values[each.name], dtype=float) for each in inputs_of(family))
         likelihood = Likelihood(family, ("identity",) * count, (False,) * count)
         return Members(likelihood, arrays, math.prod(np.broadcast_shapes(*(a.shape for a in arrays))))
 
@@ -60,7 +65,7 @@ class Members:
 
     def part(self, family: Family, parameters: Sequence[sympy.Expr]) -> Members:
         """Members of another family, whose parameters are these expressions in ours."""
-        names = (each.name for each in (*family.parameters, *family.known))
+        names = (each.name for each in inputs_of(family))
         values = map(self.shared, (*parameters, *(known.symbol for known in family.known)))
         return dataclasses.replace(Members.at(family, dict(zip(names, values, strict=True))), rows=self.rows)
 

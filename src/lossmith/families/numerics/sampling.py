@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from lossmith.arrays import Array
 from lossmith.families.numerics import laws
-from lossmith.families.numerics.members import Members
+from lossmith.families.numerics.members import Members, inputs_of
 from lossmith.families.registry import registered_families
 
 
@@ -63,7 +63,7 @@ def draw(members: Members, random: Generator) -> Array:
         return family.draw(members, random)
     drawn = None
     if family.name in _GENERATORS and family in registered_families():
-        values = [members.shared(each.symbol) for each in (*family.parameters, *family.known)]
+        values = [members.shared(each.symbol) for each in inputs_of(family)]
         try:
             with np.errstate(all="ignore"):
                 drawn = np.asarray(_GENERATORS[family.name](random, members.rows, *values), dtype=float)

@@ -13,6 +13,7 @@ import lossmith as ls
 from lossmith.hypotheses.features import Plain
 from lossmith.hypotheses.smooths import Smooth
 from lossmith.hypotheses.splines import Margin
+from lossmith.hypotheses.summaries import _thinned
 
 RANDOM = np.random.default_rng(1)
 ROWS = 600
@@ -300,3 +301,11 @@ def test_the_compiled_road_gives_the_same_curves(rng, monkeypatch):
 def test_misuse_is_named(formula, options, words):
     with pytest.raises(ls.InputError, match=words):
         ls.fit(formula, DATA, **options)
+
+
+def test_knots_of_very_many_values_do_not_depend_on_how_they_are_split(rng):
+    values = rng.normal(size=120_000)
+    halves = _thinned(np.append(_thinned(values[:70_000]), _thinned(values[70_000:])))
+    np.testing.assert_array_equal(halves, _thinned(values))
+    assert (halves[0], halves[-1]) == (values.min(), values.max())
+    np.testing.assert_allclose(np.quantile(halves, [0.1, 0.5]), np.quantile(values, [0.1, 0.5]), atol=0.02)

@@ -78,7 +78,7 @@ def lasso_path():
             from glum import GeneralizedLinearRegressor
         except ImportError:
             raise PeerMissing("no glum") from None
-        model = GeneralizedLinearRegressor(family="binomial", l1_ratio=1, alpha_search=True, alpha=strengths)
+        model = GeneralizedLinearRegressor(family="binomial", l1_ratio=1, alpha_search=True, alpha=list(strengths))
         return model.fit(by_columns, y)
 
     peers = {"glum": Entrant(glum, lambda model: mean_objective(model.intercept_path_, model.coef_path_))}

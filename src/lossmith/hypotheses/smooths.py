@@ -16,7 +16,7 @@ from lossmith.hypotheses.bases import require_whole
 from lossmith.hypotheses.features import Factor, Feature, Scalar, Vector
 from lossmith.hypotheses.products import Fours
 from lossmith.hypotheses.splines import ORDER, Margin
-from lossmith.hypotheses.summaries import extent, levels_present
+from lossmith.hypotheses.summaries import distinct_values, levels_present
 from lossmith.records import record
 from lossmith.tables.table import Table
 
@@ -190,7 +190,7 @@ def _for_each(inners: list[Scalar], option: str, value: Any) -> list[Any]:
 
 
 def _margin(table: Table, x: Scalar, size: int, period: float | None) -> Margin:
-    distinct = np.unique(np.append(x.values(table), extent(table, x)))
+    distinct = distinct_values(table, x)
     if len(distinct) < 3:
         raise InputError(
             f"A smooth needs three distinct values or more, and {listed(x.columns)} has {len(distinct)}. "

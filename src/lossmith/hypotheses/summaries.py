@@ -13,6 +13,8 @@ from lossmith.tables.columns import Labels, Level
 from lossmith.tables.partitioned import Surveyed, each_part
 from lossmith.tables.table import Table
 
+_MOST_DISTINCT = 50_000
+
 
 def row_count(table: Table) -> int:
     return table.tally.rows if isinstance(table, Surveyed) else table.rows
@@ -30,6 +32,26 @@ def extent(table: Table, x: Scalar) -> tuple[float, float]:
     # A survey has the rows at both ends of every column.
     ends = np.array([of(table)] if isinstance(x, Plain) else list(each_part(table, of)))
     return float(ends.min()), float(ends.max())
+
+
+def distinct_values(table: Table, x: Scalar) -> Array:
+    """The values in order, without repeats. Of very many, both ends and a sample that no partitioning changes."""
+    found = np.zeros(0)
+    for values in each_part(table, lambda part: _thinned(x.values(part))):
+        found = _thinned(np.append(found, values)) if len(found) else values
+    return found
+
+
+def _thinned(values: Array) -> Array:
+    values = np.unique(values) + 0.0  # and so no minus zero
+    if len(values) <= _MOST_DISTINCT:
+        return values
+    keys = values.view(np.uint64)
+    for _ in range(2):
+        keys = (keys ^ keys >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+    kept = keys <= np.partition(keys, _MOST_DISTINCT - 1)[_MOST_DISTINCT - 1]
+    kept[[0, -1]] = True
+    return values[kept]
 
 
 def levels_present(table: Table, source: str | Scalar) -> tuple[Level, ...]:

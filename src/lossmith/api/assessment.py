@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from lossmith.api.base import FitBase
-from lossmith.assess.forecast import Forecast, forecast
+from lossmith.assess.forecasts import Forecasts, forecasts
 from lossmith.assess.scores import Scores
 from lossmith.errors import warn
 
@@ -22,14 +22,14 @@ class AssessmentMethods(FitBase):
         The result has `nll`, `crps`, `coverage` (of central intervals of probability `level`), `rmse`, `mae` and
         `accuracy`. Rows with a missing value are left out, with a warning that counts them.
         """
-        return Scores(self._forecast(test, arrays if y is None else {**arrays, "y": y}), level)
+        return Scores(self._forecasts(test, arrays if y is None else {**arrays, "y": y}), level)
 
     @property
     def plot(self) -> Plots:
         """The plots of this fit and of its checks, such as `fit.plot.fan()` and `fit.plot.worm()`."""
         from lossmith.api.plots import Plots
 
-        return Plots(self.model, self._forecast)
+        return Plots(self.model, self._forecasts)
 
     def report(self, path: str | os.PathLike[str], test: Any = None, **arrays: Any) -> None:
         """Write one self-contained web page with a verdict, the plots, the coefficients and the derivation.
@@ -38,14 +38,14 @@ class AssessmentMethods(FitBase):
         """
         from lossmith.assess.report import write_report
 
-        held_out = None if test is None else self._forecast(test, arrays)
+        held_out = None if test is None else self._forecasts(test, arrays)
         write_report(path, self.model, self._fitted_rows(), held_out)
 
-    def _forecast(self, test: Any, arrays: Mapping[str, Any]) -> Forecast:
-        found = forecast(self.model, self._table(test, arrays))
+    def _forecasts(self, test: Any, arrays: Mapping[str, Any]) -> Forecasts:
+        found = forecasts(self.model, self._table(test, arrays))
         for note in found.notes:
             warn(note)
         return found
 
-    def _fitted_rows(self) -> Forecast | None:
-        return None if self.model.training is None else self._forecast(None, {})
+    def _fitted_rows(self) -> Forecasts | None:
+        return None if self.model.training is None else self._forecasts(None, {})

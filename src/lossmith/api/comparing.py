@@ -13,7 +13,7 @@ from lossmith.api.fitting import announced
 from lossmith.assess.candidates import gather
 from lossmith.assess.comparison import Outcome, run_comparison
 from lossmith.assess.scores import checked_level, finite
-from lossmith.assess.validation import plan_folds
+from lossmith.assess.validation import Folding
 from lossmith.errors import InputError, unknown, warn
 from lossmith.families.family import Family
 from lossmith.tables.table import as_table
@@ -108,7 +108,6 @@ def compare(
     families = list(families) if isinstance(families, Iterator) else families
     rows = as_table(table, named_in(formula, options, group, time, families))
     field = gather(formula, rows, families, options, [n for n in (group, time) if isinstance(n, str)])
-    plan = plan_folds(field.candidates[0].recipe, field.table, folds, group, time, seed)
     for note in field.dropped:
         warn(note)
-    return Comparison(run_comparison(field, plan, level))
+    return Comparison(run_comparison(field, Folding(folds, group, time, seed), level))

@@ -10,6 +10,7 @@ import numpy as np
 from lossmith.assess.checks import MOST_PANELS
 from lossmith.assess.covariates import Covariate, Covariates
 from lossmith.assess.forecast import PLOTTED_ROWS, Forecast
+from lossmith.assess.forecasts import Forecasts
 from lossmith.assess.plots import losses, predictions, residuals
 from lossmith.assess.plots.canvas import panels
 from lossmith.assess.scores import checked_level
@@ -27,8 +28,8 @@ class Plots:
     After `fit_arrays`, `test` is a matrix, and `y` goes with it.
     """
 
-    def __init__(self, model: Model, forecast: Callable[[Any, Mapping[str, Any]], Forecast]) -> None:
-        self._model, self._forecast = model, forecast
+    def __init__(self, model: Model, forecasts: Callable[[Any, Mapping[str, Any]], Forecasts]) -> None:
+        self._model, self._forecasts = model, forecasts
 
     def fan(self, x: str | None = None, *, ax: Any = None, seed: int | None = 0, **rows: Any) -> Axes:
         """The data against the predictor `x`, over the median and the central 50, 90 and 98% of the prediction.
@@ -93,7 +94,7 @@ class Plots:
         return losses.history(panels(ax)[0], self._model)
 
     def _rows(self, test: Any = None, response: str | None = None, **arrays: Any) -> Forecast:
-        parts = {part.label: part for part in self._forecast(test, arrays).at_most(PLOTTED_ROWS).by_response}
+        parts = {part.label: part for part in self._forecasts(test, arrays).at_most(PLOTTED_ROWS).by_response}
         if response is not None and response not in parts:
             raise unknown("response", response, parts)
         return next(iter(parts.values())) if response is None else parts[response]

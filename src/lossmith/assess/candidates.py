@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lossmith.arrays import Array
 from lossmith.assess.responses import read_response
 from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Family
@@ -23,6 +24,7 @@ from lossmith.hypotheses.learning import columns_used, learn
 from lossmith.model.curve_problem import plain_formula
 from lossmith.model.inputs import source_of
 from lossmith.model.recipe import METHOD_OPTIONS, Recipe, given_name, make_recipe
+from lossmith.tables.partitioned import Partitioned, Tally
 from lossmith.tables.table import Table
 
 # Options that say what was observed. Scores under different ones are scores of different data.
@@ -45,16 +47,21 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """The candidates, and the rows that all of them can use. `dropped` words the rows that were left out."""
+    """The candidates, and the rows that all of them can use. `dropped` words the rows that were left out.
+
+    Where those rows are not in memory, `sample` has some that are. `columns` are all that the comparison reads.
+    """
 
     candidates: tuple[Candidate, ...]
     table: Table
+    sample: Table
+    columns: tuple[str, ...]
     dropped: tuple[str, ...]
     notes: tuple[str, ...]
 
 
 def gather(
-    formulas: str | Sequence[str], table: Table, families: Any, options: Options, reserved: Iterable[str]
+    formulas: str | Sequence[str], table: Table, families: Any, options: Options, reserved: Sequence[str]
 ) -> Field:
     """Every family with every formula. The columns `reserved` make the folds, and are not part of a `.`."""
     formulas = list(formulas) if isinstance(formulas, list | tuple) else [formulas]  # type: ignore[list-item]
@@ -67,9 +74,9 @@ def gather(
     _refuse_different_data(written)
     named = [name for each in written for source in _named(each, table) for name in columns_used(source, table)]
     available = tuple(name for name in table.names if name not in {*named, *reserved})
-    table, dropped = _complete(
-        table, named, [terms for each in written for terms in _all_terms(each, table, available)]
-    )
+    terms = [term for each in written for terms in _all_terms(each, table, available) for term in terms]
+    needed = [*named, *(name for term in terms for source in term for name in columns_used(source, table))]
+    whole, table, dropped = _complete(table, tuple(dict.fromkeys(needed)), tuple(named), reserved)
 
     notes: list[str] = []
     if automatic := entries is None:
@@ -86,7 +93,7 @@ def gather(
             base = _Base(formula, available, table, options, notes)
             candidates += [base.exactly(shown | own)] if exact else base.with_each_spread(shown | own)
     _refuse_unused(options, candidates, automatic)
-    return Field(_named_apart(candidates), table, dropped, tuple(dict.fromkeys(notes)))
+    return Field(_named_apart(candidates), whole, table, (*needed, *reserved), dropped, tuple(dict.fromkeys(notes)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +142,7 @@ class _Base:
         if rare:
             self.notes.append(
                 f"The modelled spread leaves out {listed(_written((term, ())) for term in rare)}: "
-                f"some level has fewer than {_ROWS_FOR_A_SPREAD} rows."
+                f"some level has fewer than {_ROWS_FOR_A_SPREAD} of the {self.table.rows:,} rows that were looked at."
             )
         return ((), *(term for term in terms if term not in rare))
 
@@ -188,7 +195,7 @@ def _arrays_as_columns(options: Options, table: Table) -> tuple[Options, Table]:
     arrays = {k: v for k, v in options.items() if hasattr(v, "__len__") and not isinstance(v, str | Mapping)}
     arrays = {name: values for name, values in arrays.items() if name not in METHOD_OPTIONS}
     added = {given_name(name): values for name, values in arrays.items()}
-    return options | {name: given_name(name) for name in arrays}, table.with_columns(added)
+    return options | {name: given_name(name) for name in arrays}, table.with_columns(added) if added else table
 
 
 def _all_terms(options: Options, table: Table, available: tuple[str, ...]) -> list[Terms]:
@@ -212,19 +219,36 @@ def _named(options: Options, table: Table) -> list[Source]:
     return [*responses_of(options["formula"]), *(source_of(text, table) for text in texts)]
 
 
-def _complete(table: Table, named: list[str], formulas: list[Terms]) -> tuple[Table, tuple[str, ...]]:
-    """The rows with a value in every column that any candidate reads."""
-    if not table.rows:
+def _complete(
+    table: Table, needed: tuple[str, ...], unbounded: tuple[str, ...], reserved: Sequence[str]
+) -> tuple[Table, Table, tuple[str, ...]]:
+    """The rows with a value in every needed column, those or a sample of them in memory, and a note on the rest."""
+    usable = functools.partial(_usable, needed, unbounded)
+    if isinstance(table, Partitioned):
+        surveyed = table.survey([*needed, *(name for name in reserved if name not in needed)], usable)
+        tally, sample = surveyed.tally, surveyed.take(slice(None))
+        keep = functools.partial(_without_gaps, needed, unbounded)
+        whole: Table = table.filtered(keep, tally.rows / tally.given, needed) if tally.missing else table
+    else:
+        whole, tally = usable(table)
+        sample = whole
+    if not tally.given:
         raise InputError("The table has no rows.")
-    in_terms = [name for terms in formulas for term in terms for source in term for name in columns_used(source, table)]
-    gaps = table.missing(dict.fromkeys([*named, *in_terms]), may_be_infinite=named)
-    if not gaps:
-        return table, ()
-    missing = functools.reduce(operator.or_, gaps.values())
-    where = f"missing values in {listed(gaps)}"
-    if missing.all():
+    where = f"missing values in {listed(tally.gaps)}"
+    if not tally.rows:
         raise InputError(f"Every row has one of the {where}. Leave out the emptiest columns.")
-    return table.take(~missing), (f"Dropped {int(missing.sum())} of {table.rows} rows, for every candidate: {where}.",)
+    note = f"Dropped {tally.missing} of {tally.given} rows, for every candidate: {where}."
+    return whole, sample, (note,) if tally.missing else ()
+
+
+def _without_gaps(needed: tuple[str, ...], unbounded: tuple[str, ...], table: Table) -> Array:
+    return ~functools.reduce(operator.or_, table.missing(needed, unbounded).values(), np.zeros(table.rows, dtype=bool))
+
+
+def _usable(needed: tuple[str, ...], unbounded: tuple[str, ...], table: Table) -> tuple[Table, Tally]:
+    gaps = {name: int(mask.sum()) for name, mask in table.missing(needed, unbounded).items()}
+    usable = table.take(_without_gaps(needed, unbounded, table)) if gaps else table
+    return usable, Tally(table.rows, table.rows - usable.rows, gaps, usable.rows)
 
 
 def _refuse_different_data(written: list[Options]) -> None:

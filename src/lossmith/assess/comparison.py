@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,13 +13,15 @@ import pandas as pd
 from lossmith.assess.candidates import Field
 from lossmith.assess.ranking import Ranking, Standing, rank
 from lossmith.assess.scores import aligned
-from lossmith.assess.validation import CHECKED_ROWS, Plan, cross_validate
-from lossmith.errors import LossmithError
+from lossmith.assess.streamed import cross_validate_parts
+from lossmith.assess.validation import CHECKED_ROWS, Folding, cross_validate
+from lossmith.errors import LossmithError, LossmithWarning
 from lossmith.families.derivation import derive
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.progress import progress
 from lossmith.model.summary import printable
+from lossmith.tables.partitioned import Partitioned
 
 # The fits that people reach for when they have not thought about the noise.
 _HABITS = {"gaussian": "Least squares (gaussian, constant sigma)", "poisson": "Plain Poisson regression"}
@@ -100,11 +103,15 @@ class Outcome:
         return "\n\n".join([textwrap.fill(printable(self.verdict), 100), table, "\n".join(wrapped)])
 
 
-def run_comparison(field: Field, plan: Plan, level: float) -> Outcome:
+def run_comparison(field: Field, folding: Folding, level: float) -> Outcome:
     with progress(f"Comparing {len(field.candidates)} candidates"):
-        trials = cross_validate(field.candidates, field.table, plan, level)
+        with warnings.catch_warnings():
+            # Held-out rows are bound to lie beyond a spline's range, and the like. The final fit gives its own notes.
+            warnings.simplefilter("ignore", LossmithWarning)
+            validate = cross_validate_parts if isinstance(field.table, Partitioned) else cross_validate
+            trials, evidence = validate(field, folding, level)
         while standing := [trial for trial in trials if trial.failure is None]:
-            ranking = rank(standing, plan)
+            ranking = rank(standing, evidence)
             chosen = next(trial for trial in standing if trial.candidate is ranking.choice.candidate)
             try:
                 best = fit_model(chosen.candidate.recipe, field.table)
@@ -115,14 +122,14 @@ def run_comparison(field: Field, plan: Plan, level: float) -> Outcome:
             assert trials[0].failure is not None
             raise trials[0].failure
     notes = [*field.dropped, *field.notes]
-    if ranking.unscored:
+    if evidence.unscored:
         notes.append(
-            f"{ranking.unscored:,} held-out row(s) could not be predicted from the other folds, as when a level is "
+            f"{evidence.unscored:,} held-out row(s) could not be predicted from the other folds, as when a level is "
             "rare. They are left out of every candidate's score, and kept in the final fit."
         )
-    if not all(fold.checked.all() for fold in plan.folds):
+    if evidence.checks_are_sampled:
         notes.append(f"CRPS and coverage are from the same {CHECKED_ROWS:,} or so held-out rows for every candidate.")
-    method = f"Ranked by the mean negative log-likelihood (nll) of {ranking.rows:,} held-out rows, in {plan.words}."
+    method = f"Ranked by the mean negative log-likelihood (nll) of {ranking.rows:,} held-out rows, in {folding}."
     failures = {trial.candidate.name: str(trial.failure) for trial in trials if trial.failure is not None}
     return Outcome(ranking, best, failures, tuple(notes), method, level)
 

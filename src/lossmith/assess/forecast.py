@@ -20,6 +20,7 @@ from lossmith.tables.table import Table
 
 # Plots and the checks of a report look at no more rows than this.
 PLOTTED_ROWS = 100_000
+CLASS_SUPPORTS = ("binary", "classes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class Forecast:
 
     @property
     def has_classes(self) -> bool:
-        return self.model.family.support in ("binary", "classes")
+        return self.model.family.support in CLASS_SUPPORTS
 
     @cached_property
     def class_probabilities(self) -> Array:
@@ -164,24 +165,33 @@ def are_repeats(weights: Array) -> bool:
 
 def forecast(model: Model, table: Table) -> Forecast:
     """The model's predictions for the rows of `table` that can be scored. The note counts the others."""
-    inputs, family, total = model.inputs, model.family, table.rows
-    if not total:
-        raise InputError("The table has no rows to score.")
-    observed = [name for response in inputs.responses for name in response.columns]
-    complete = model.complete_rows(table, also=[*observed, *inputs.columns(inputs.sources)])
-    notes: tuple[str, ...] = ()
-    if complete is not None:
-        if not complete.any():
-            raise InputError("Every row has a missing value in the response or a predictor, so none can be scored.")
-        table = table.take(complete)
-        notes = (f"Left {total - table.rows:,} of {total:,} rows out of the scores, for missing values.",)
-    weights = inputs.weights(table)
-    if weights is None:
-        weights = np.ones(table.rows)
-    elif not weights.any():
-        raise InputError("The weights of these rows are all zero, so none can be scored.")
-    elif not weights.all():
-        table, weights = table.take(weights > 0), weights[weights > 0]
+    inputs, family, (usable, missing) = model.inputs, model.family, scorable(model, table)
+    notes, weights = notes_on(table.rows, missing, usable.rows), inputs.weights(usable)
     # Copies, since scores are worked out on demand and the caller's table may have changed by then.
-    data = tuple(map(np.array, (*inputs.response_values(table, family), *inputs.known_values(table, family))))
-    return Forecast(model, table, data, np.array(weights), model.distribution(table), notes)
+    data = tuple(map(np.array, (*inputs.response_values(usable, family), *inputs.known_values(usable, family))))
+    weights = np.ones(usable.rows) if weights is None else np.array(weights)
+    return Forecast(model, usable, data, weights, model.distribution(usable), notes)
+
+
+def columns_scored(model: Model) -> list[str]:
+    observed = (name for response in model.inputs.responses for name in response.columns)
+    return [*observed, *model.inputs.columns(model.inputs.sources), *model.predictors.columns]
+
+
+def scorable(model: Model, table: Table) -> tuple[Table, int]:
+    """The complete rows that have a weight above zero, and the number of rows with a missing value."""
+    complete = model.complete_rows(table, also=columns_scored(model)) if table.rows else None
+    usable = table if complete is None else table.take(complete)
+    weights, missing = model.inputs.weights(usable) if usable.rows else None, table.rows - usable.rows
+    return usable if weights is None or weights.all() else usable.take(weights > 0), missing
+
+
+def notes_on(given: int, missing: int, usable: int) -> tuple[str, ...]:
+    """What to say of the rows that were left out. That none is left is an error."""
+    if not given:
+        raise InputError("The table has no rows to score.")
+    if missing == given:
+        raise InputError("Every row has a missing value in the response or a predictor, so none can be scored.")
+    if not usable:
+        raise InputError("The weights of these rows are all zero, so none can be scored.")
+    return (f"Left {missing:,} of {given:,} rows out of the scores, for missing values.",) if missing else ()

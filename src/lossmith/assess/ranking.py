@@ -9,7 +9,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.assess.candidates import Candidate
-from lossmith.assess.validation import Plan, Trial
+from lossmith.assess.validation import Evidence, Trial
 from lossmith.errors import InputError
 from lossmith.model.fitted import Model
 
@@ -46,11 +46,10 @@ class Standing:
 
 @dataclass(frozen=True, eq=False)
 class Ranking:
-    """Standings from the lowest nll up. Of the rows held out, `unscored` had no prediction and `rows` had."""
+    """Standings from the lowest nll up, on this many held-out `rows`."""
 
     standings: tuple[Standing, ...]
     rows: int
-    unscored: int
 
     @property
     def choice(self) -> Standing:
@@ -58,16 +57,13 @@ class Ranking:
         return min((s for s in self.standings if s.tied), key=lambda standing: standing.complexity)
 
 
-def rank(trials: list[Trial], plan: Plan) -> Ranking:
-    losses = np.array([np.concatenate(trial.losses) for trial in trials])
-    # A row that one candidate cannot predict, or that all rule out, says nothing about which is better.
-    scored = ~np.isnan(losses).any(axis=0) & np.isfinite(losses).any(axis=0)
-    if 2 * scored.sum() < len(scored):
+def rank(trials: list[Trial], evidence: Evidence) -> Ranking:
+    if evidence.rows < max(evidence.unscored, 1):
         raise InputError(
             "Most held-out rows have a level that the other folds lack, so they cannot be predicted. Leave out the "
             "factor that identifies rows, groups or periods, or write it as re(...)."
         )
-    losses, weights, rows = losses[:, scored], plan.weights[scored], plan.rows[scored]
+    losses, weights = np.array([evidence.losses[trial] for trial in trials]), evidence.weights
     means = losses @ weights / weights.sum()
     order = np.argsort(means, kind="stable")
     if not np.isfinite(means[order[0]]):
@@ -75,20 +71,18 @@ def rank(trials: list[Trial], plan: Plan) -> Ranking:
             "Each candidate rules out some held-out row, so they cannot be ranked. "
             "Use families and links that allow every value of the response."
         )
-    units = None if plan.shared_out else np.unique(plan.units[rows], return_inverse=True)[1]
     standings = []
     for k in order:
         trial, difference = trials[k], float(means[k] - means[order[0]])
-        std_error, deviations = _paired(losses[k] - losses[order[0]], weights, units)
-        slight = difference * (weights.sum() if plan.shared_out else len(weights)) < _SLIGHT_TOTAL
+        std_error, deviations = _paired(losses[k] - losses[order[0]], weights, evidence.units)
+        slight = difference * evidence.count < _SLIGHT_TOTAL
         tied = slight or (deviations < _APART and difference < _GROSS_PER_ROW)
         checks = np.array(trial.checks or [(1, math.nan, math.nan)])
         crps, coverage = np.average(checks[:, 1:], axis=0, weights=checks[:, 0]).tolist()
         assert trial.model is not None
         scores = (float(means[k]), difference, std_error, crps, coverage)
         standings.append(Standing(trial.candidate, trial.model, *scores, bool(tied)))
-    counted = len(np.unique(rows))
-    return Ranking(tuple(standings), counted, len(np.unique(plan.rows)) - counted)
+    return Ranking(tuple(standings), evidence.rows)
 
 
 def _paired(gaps: Array, weights: Array, units: Array | None) -> tuple[float, float]:

@@ -21,7 +21,8 @@ from lossmith import __version__
 from lossmith.assess import checks
 from lossmith.assess.comparison import Outcome
 from lossmith.assess.covariates import Covariates
-from lossmith.assess.forecast import PLOTTED_ROWS, Forecast
+from lossmith.assess.forecast import PLOTTED_ROWS
+from lossmith.assess.forecasts import Forecasts
 from lossmith.assess.plots import losses, predictions, residuals
 from lossmith.assess.plots.canvas import PANEL
 from lossmith.assess.scores import Scores, score_rows
@@ -57,8 +58,8 @@ class Picture:
 def write_report(
     path: str | os.PathLike[str],
     model: Model,
-    training: Forecast | None,
-    held_out: Forecast | None = None,
+    training: Forecasts | None,
+    held_out: Forecasts | None = None,
     outcome: Outcome | None = None,
 ) -> None:
     require_writable(path)
@@ -78,7 +79,7 @@ def write_report(
     write_text(path, pages.get_template("report.html").render(content))
 
 
-def _content(model: Model, training: Forecast | None, held_out: Forecast | None, outcome: Outcome | None) -> Any:
+def _content(model: Model, training: Forecasts | None, held_out: Forecasts | None, outcome: Outcome | None) -> Any:
     given = {"fitted rows": training, "held-out rows": held_out}
     scored = {name: rows for name, rows in given.items() if rows is not None}
     content: dict[str, Any] = {
@@ -95,14 +96,16 @@ def _content(model: Model, training: Forecast | None, held_out: Forecast | None,
     }
     if not scored or content["is_exact"]:
         return content
-    kind, whole = list(scored.items())[-1]
-    checked = whole.at_most(PLOTTED_ROWS)
+    samples = {name: rows.at_most(PLOTTED_ROWS) for name, rows in scored.items()}
+    kind = list(scored)[-1]
+    whole, checked = scored[kind], samples[kind]
+    sampled = "the" if checked.rows == whole.rows else f"a random {checked.rows:,} of the"
     parts = [Covariates(part) for part in checked.by_response]
     return content | {
-        "rows": f"the {whole.rows:,} {kind}" if checked is whole else f"{checked.rows:,} of the {whole.rows:,} {kind}",
+        "rows": f"{sampled} {whole.rows:,} {kind}",
         "notes": whole.notes,
         "findings": checks.findings(checked, _LEVEL),
-        "scores": score_rows({name: Scores(rows.at_most(PLOTTED_ROWS), _LEVEL) for name, rows in scored.items()}),
+        "scores": score_rows({name: Scores(Forecasts(rows), _LEVEL) for name, rows in samples.items()}),
         "fit": [picture for part in parts for picture in _fit_pictures(part)],
         "coverage": [picture for part in parts for picture in _coverage_pictures(part)],
         "effects": [picture for part in parts for picture in _effect_pictures(part)],

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.assess.forecast import Forecast
+from lossmith.assess.forecast import CLASS_SUPPORTS, Forecast
+from lossmith.assess.forecasts import Forecasts
 from lossmith.errors import InputError
 from lossmith.model.summary import printable
 
@@ -25,72 +28,74 @@ class Scores:
     predictions. So where any row is censored there is no `crps`, `rmse` or `mae`.
     """
 
-    def __init__(self, forecast: Forecast, level: float = 0.9) -> None:
-        self._forecast, self.level = forecast, checked_level(level)
-        self.rows, self.notes = forecast.rows, forecast.notes
+    def __init__(self, forecasts: Forecasts, level: float = 0.9) -> None:
+        self._forecasts, self.level = forecasts, checked_level(level)
+        self.rows, self.notes = forecasts.rows, forecasts.notes
 
-    @cached_property
+    @property
     def nll(self) -> float:
         """The negative log-likelihood, all constants included. Lower is better."""
-        return self._forecast.mean_of(self._forecast.losses)
+        return self._loss[0]
 
-    @cached_property
+    @property
     def std_error(self) -> float | None:
         """The standard error of `nll`."""
-        count = self._forecast.effective_rows
-        if count <= 1 or not math.isfinite(self.nll):
-            return None
-        with np.errstate(over="ignore"):
-            return math.sqrt(self._forecast.mean_of((self._forecast.losses - self.nll) ** 2) / (count - 1))
+        return self._loss[1]
 
     @cached_property
     def crps(self) -> float | None:
         """The continuous ranked probability score, in the response's units; for yes or no, the Brier score."""
-        if not self._is_measured:
-            return None
-        return self._over_responses(lambda part: part.distribution.crps(part.y))
+        return None if self._support == "classes" else self._mean(_crps)
 
     @cached_property
     def coverage(self) -> float | None:
         """The share of rows inside the central interval of probability `level`, its ends included."""
-        return None if self._forecast.has_classes else self._over_responses(lambda part: part.covered(self.level))
+        return None if self._support in CLASS_SUPPORTS else self._mean(functools.partial(_covered, self.level))
 
-    @cached_property
+    @property
     def rmse(self) -> float | None:
         """The root mean squared distance from the predicted mean."""
-        if not self._has_errors:
-            return None
-        largest = float(np.abs(self._errors).max()) or 1.0
-        return largest * math.sqrt(self._forecast.mean_of(np.square(self._errors / largest).mean(axis=1)))
+        return self._distances[0]
 
-    @cached_property
+    @property
     def mae(self) -> float | None:
         """The mean absolute distance from the predicted mean."""
-        return self._forecast.mean_of(np.abs(self._errors).mean(axis=1)) if self._has_errors else None
+        return self._distances[1]
 
     @cached_property
     def accuracy(self) -> float | None:
         """The share of rows whose class was the most probable one."""
-        if not self._forecast.has_classes:
-            return None
-        return self._forecast.mean_of(self._forecast.class_probabilities.argmax(axis=1) == self._forecast.y)
-
-    def _over_responses(self, by_row: Callable[[Forecast], Array]) -> float:
-        return float(np.mean([part.mean_of(by_row(part)) for part in self._forecast.by_response]))
+        return self._mean(_correct) if self._support in CLASS_SUPPORTS else None
 
     @property
-    def _is_measured(self) -> bool:
-        return self._forecast.model.family.support != "classes" and not self._forecast.censored.any()
-
-    @property
-    def _has_errors(self) -> bool:
-        """False also where the distribution has no mean, as Cauchy's has not."""
-        return self._is_measured and bool(np.isfinite(self._errors).all())
+    def _support(self) -> str:
+        return self._forecasts.model.family.support
 
     @cached_property
-    def _errors(self) -> Array:
-        """A column per response."""
-        return np.column_stack([part.y - part.distribution.mean() for part in self._forecast.by_response])
+    def _loss(self) -> tuple[float, float | None]:
+        weights, (means, variances, squares, repeats) = self._by_part(_loss_moments)
+        nll, total = float(np.average(means, weights=weights)), weights.sum()
+        count = total if repeats.all() else total**2 / squares.sum()
+        if count <= 1 or not math.isfinite(nll):
+            return nll, None
+        with np.errstate(over="ignore"):
+            return nll, math.sqrt(np.average(variances + (means - nll) ** 2, weights=weights) / (count - 1))
+
+    @cached_property
+    def _distances(self) -> tuple[float | None, float | None]:
+        if self._support == "classes":
+            return None, None
+        weights, (rmse, mae) = self._by_part(_distances)
+        return finite(_root_mean_square(rmse, weights)), finite(float(np.average(mae, weights=weights)))
+
+    def _mean(self, score: Callable[[Forecast], float]) -> float | None:
+        weights, (means,) = self._by_part(score)
+        return None if np.isnan(means).any() else float(np.average(means, weights=weights))
+
+    def _by_part(self, figures: Callable[[Forecast], Any]) -> tuple[Array, Array]:
+        """The weight of each part, and a line for each of its figures."""
+        found = np.array(self._forecasts.each(functools.partial(_weighed, figures))).T
+        return found[0], found[1:]
 
     def as_dict(self) -> dict[str, Any]:
         """Every score, ready for JSON."""
@@ -98,6 +103,45 @@ class Scores:
 
     def __repr__(self) -> str:
         return side_by_side({"": self})
+
+
+def _weighed(figures: Callable[[Forecast], Any], forecast: Forecast) -> Array:
+    return np.append(forecast.weights.sum(), figures(forecast))
+
+
+def _loss_moments(forecast: Forecast) -> tuple[float, ...]:
+    mean, weights = forecast.mean_of(forecast.losses), forecast.weights
+    with np.errstate(all="ignore"):
+        return mean, forecast.mean_of((forecast.losses - mean) ** 2), weights @ weights, forecast.counts_repeats
+
+
+def _crps(forecast: Forecast) -> float:
+    if forecast.censored.any():
+        return math.nan
+    return fmean(part.mean_of(part.distribution.crps(part.y)) for part in forecast.by_response)
+
+
+def _covered(level: float, forecast: Forecast) -> float:
+    return fmean(part.mean_of(part.covered(level)) for part in forecast.by_response)
+
+
+def _correct(forecast: Forecast) -> float:
+    return forecast.mean_of(forecast.class_probabilities.argmax(axis=1) == forecast.y)
+
+
+def _distances(forecast: Forecast) -> tuple[float, float]:
+    """Not finite where the distribution has no mean, as Cauchy's has not."""
+    if forecast.censored.any():
+        return math.nan, math.nan
+    errors = np.abs([part.y - part.distribution.mean() for part in forecast.by_response])
+    weights = np.broadcast_to(forecast.weights, errors.shape)
+    return _root_mean_square(errors, weights), forecast.mean_of(errors.mean(axis=0))
+
+
+def _root_mean_square(sizes: Array, weights: Array) -> float:
+    if not 0 < (largest := float(sizes.max())) < math.inf:
+        return largest
+    return largest * math.sqrt(np.average((sizes / largest) ** 2, weights=weights))
 
 
 def checked_level(level: Any) -> float:

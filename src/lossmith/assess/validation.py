@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.assess.candidates import Candidate
-from lossmith.assess.forecast import Forecast, are_repeats, forecast
+from lossmith.assess.candidates import Candidate, Field
+from lossmith.assess.forecast import CLASS_SUPPORTS, Forecast, are_repeats, forecast
+from lossmith.assess.forecasts import Forecasts
 from lossmith.assess.scores import Scores
-from lossmith.errors import InputError, LossmithError, LossmithWarning
+from lossmith.errors import InputError, LossmithError
 from lossmith.hypotheses.features import Factor, labels_of
 from lossmith.hypotheses.formula import responses_of
 from lossmith.hypotheses.learning import columns_used
@@ -30,139 +32,170 @@ CHECKED_ROWS = 5_000
 _SHARE = given_name("share of the weights")
 
 
-@dataclass(frozen=True, eq=False)
-class Fold:
-    """Positions in the table, each with its weight on that side. `checked` marks test rows for CRPS and coverage."""
+@dataclass(frozen=True)
+class Folding:
+    """How the rows are to be held out."""
 
-    train: Array
-    test: Array
-    train_weights: Array
-    test_weights: Array
-    checked: Array
+    count: int
+    group: str | None
+    time: str | None
+    seed: int | None
 
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """Where the weights are `shared_out`, each counts repeated rows, which go to the folds one by one.
-
-    Otherwise `units` numbers the sets of rows that can be taken as independent of each other.
-    """
-
-    folds: tuple[Fold, ...]
-    units: Array
-    shared_out: bool
-    words: str
-
-    @property
-    def rows(self) -> Array:
-        return np.concatenate([fold.test for fold in self.folds])
-
-    @property
-    def weights(self) -> Array:
-        return np.concatenate([fold.test_weights for fold in self.folds])
+    def __str__(self) -> str:
+        together = f" that keep each {self.group!r} together" if self.group else ""
+        return f"{self.count} folds{f' in order of {self.time!r}' if self.time else together}"
 
 
 @dataclass(eq=False)
 class Trial:
-    """What a candidate has scored so far. `losses` follow the plan's rows, with NaN where it could not predict."""
+    """What a candidate has scored so far, fold by fold. A row that it could not predict has NaN."""
 
     candidate: Candidate
-    losses: list[Array] = field(default_factory=list)
-    masses: list[Array] = field(default_factory=list)
-    checks: list[tuple[float, float, float]] = field(default_factory=list)  # weight, CRPS, coverage
+    losses: list[Array] = dataclasses.field(default_factory=list)
+    masses: list[Array] = dataclasses.field(default_factory=list)
+    checks: list[tuple[float, float, float]] = dataclasses.field(default_factory=list)  # weight, CRPS, coverage
     model: Model | None = None
     failure: LossmithError | None = None
 
+    def fit(self, recipe: Recipe, train: Table) -> Model | None:
+        if self.failure is None:
+            with self._noting_failure():
+                self.model = dataclasses.replace(fit_model(recipe, train), training=None)
+                if self.model.log_likelihood == math.inf:
+                    raise InputError("The formula fits the rows exactly, which leaves no noise. Use fewer terms.")
+                return self.model
+        return None
 
-def plan_folds(recipe: Recipe, table: Table, count: int, group: str | None, time: str | None, seed: int | None) -> Plan:
+    def score(self, model: Model | None, test: Table, checked: Array, level: float) -> None:
+        """`checked` marks the rows for CRPS and coverage."""
+        if model is None or self.failure is not None or not test.rows:
+            return
+        losses, masses = np.full((2, test.rows), np.nan)
+        with self._noting_failure():
+            known, predicted = _predicted(model, test)
+            if predicted is not None:
+                losses[known], masses[known] = predicted.losses, predicted.is_mass
+            if predicted is not None and checked[known].any():
+                few = predicted.take(np.flatnonzero(checked[known]))
+                scores = Scores(Forecasts(few), level)
+                crps, coverage = (math.nan if value is None else value for value in (scores.crps, scores.coverage))
+                self.checks.append((float(few.weights.sum()), crps, coverage))
+        self.losses.append(losses)
+        self.masses.append(masses)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except LossmithError as error:
+            self.failure = error.with_traceback(None)
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """The mean held-out loss of each trial on some sets of rows, which have these `weights`.
+
+    `units` numbers those sets that can be taken as independent; without it, each weight counts independent repeats.
+    They stand for `count` observations in `rows` rows, besides which `unscored` rows had no prediction.
+    """
+
+    losses: dict[Trial, Array]
+    weights: Array
+    units: Array | None
+    count: float
+    rows: int
+    unscored: int
+    checks_are_sampled: bool
+
+
+def cross_validate(field: Field, folding: Folding, level: float) -> tuple[list[Trial], Evidence]:
+    """For rows in memory. Whole weights count repeated rows, which random folds deal out one by one."""
+    table, trials = field.table, [Trial(candidate) for candidate in field.candidates]
+    weights, random = weights_of(field.candidates[0].recipe, table), np.random.default_rng(folding.seed)
+    dealt = folding.group is None and folding.time is None and bool(weights.max() > 1) and are_repeats(weights)
+    sides = _dealt_out(weights, folding, random) if dealt else _whole_rows(field, weights, folding)
+    if not all(kept.any() and held.any() for kept, held in sides):
+        raise InputError(f"There are too few rows with a weight above zero for {folding.count} folds. Use fewer.")
+    tests = [np.flatnonzero(held) for _, held in sides]
+    share = CHECKED_ROWS / sum(map(len, tests))
+    for (kept, held), rows in zip(sides, tests, strict=True):
+        train, test = table.take(np.flatnonzero(kept)), table.take(rows)
+        if dealt:
+            train, test = train.with_columns({_SHARE: kept[kept > 0]}), test.with_columns({_SHARE: held[rows]})
+        checked = random.permutation(len(rows)) < math.ceil(share * len(rows))
+        for trial in trials:
+            recipe = trial.candidate.recipe
+            recipe = dataclasses.replace(recipe, sources=recipe.sources | {"weights": _SHARE}) if dealt else recipe
+            trial.score(trial.fit(recipe, train), test, checked, level)
+        if rows is tests[0]:
+            comparable(trials)  # refuses early what it would refuse in the end
+    losses, scored = comparable(trials)
+    rows, weights = np.concatenate(tests), np.concatenate([held[held > 0] for _, held in sides])
+    units = None if dealt else np.unique(_units(table, folding)[rows[scored]], return_inverse=True)[1]
+    count, used = weights[scored].sum() if dealt else scored.sum(), len(np.unique(rows[scored]))
+    return trials, Evidence(losses, weights[scored], units, count, used, len(np.unique(rows)) - used, share < 1)
+
+
+def weights_of(recipe: Recipe, table: Table) -> Array:
     sources = learn_sources({k: v for k, v in recipe.sources.items() if k == "weights"}, table)
     weights = Inputs((), (), sources).weights(table)
-    weights = np.ones(table.rows) if weights is None else weights
-    classes = recipe.family.support in ("binary", "classes") and group is None and time is None
-    strata = columns_used(responses_of(recipe.formula)[0], table)[0] if classes else None
-    shared_out = group is None and time is None and bool(weights.max() > 1) and are_repeats(weights)
-    # With repeated rows, the table's own length sets no limit on the number of folds.
-    rows = table if not shared_out or table.rows >= 1_000 else Table((), 1_000, table.column)
-    splits = folds(rows, count, seed=seed, strata=None if shared_out else strata, group=group, time=time)
-    random, sides = np.random.default_rng(seed), []
-    if shared_out:
-        for held in random.multinomial(weights.astype(np.int64), np.full(count, 1 / count)).T.astype(float):
-            sides.append((weights - held, held))
-    for split in () if shared_out else splits:
-        sides.append(tuple(weights * np.bincount(side, minlength=table.rows) for side in split))
-    if not all(kept.any() and held.any() for kept, held in sides):
-        raise InputError(f"There are too few rows with a weight above zero for {count} folds. Use fewer folds.")
-    share = CHECKED_ROWS / sum(np.count_nonzero(held) for _, held in sides)
-    made = []
-    for kept, held in sides:
-        train, test = np.flatnonzero(kept), np.flatnonzero(held)
-        checked = random.permutation(len(test)) < math.ceil(share * len(test))
-        made.append(Fold(train, test, kept[train], held[test], checked))
-    how = f" in order of {time!r}" if time else f" that keep each {group!r} together" if group else ""
-    return Plan(tuple(made), _units(table, group, time), shared_out, f"{count} folds{how}")
+    return np.ones(table.rows) if weights is None else weights
 
 
-def _units(table: Table, group: str | None, time: str | None) -> Array:
-    if group is not None:
-        return labels_of(table, group).codes
-    if time is None:
+def _whole_rows(field: Field, weights: Array, folding: Folding) -> list[tuple[Array, Array]]:
+    """For each fold, every row's weight in training and held out."""
+    table, recipe, strata = field.table, field.candidates[0].recipe, None
+    if recipe.family.support in CLASS_SUPPORTS and folding.group is None and folding.time is None:
+        strata = columns_used(responses_of(recipe.formula)[0], table)[0]
+    splits = folds(table, folding.count, seed=folding.seed, strata=strata, group=folding.group, time=folding.time)
+    marks = ((np.bincount(side, minlength=table.rows) for side in split) for split in splits)
+    return [(weights * kept, weights * held) for kept, held in marks]
+
+
+def _dealt_out(weights: Array, folding: Folding, random: np.random.Generator) -> list[tuple[Array, Array]]:
+    folds(Table((), int(min(weights.sum(), 10_000)), str), folding.count)  # which checks the count
+    shares = random.multinomial(weights.astype(np.int64), np.full(folding.count, 1 / folding.count))
+    return [(weights - held, held) for held in shares.T.astype(float)]
+
+
+def _units(table: Table, folding: Folding) -> Array:
+    if folding.group is not None:
+        return labels_of(table, folding.group).codes
+    if folding.time is None:
         return np.arange(table.rows)
     # Neighbours in time have alike errors, so runs of them count as one.
-    moments = labels_of(table, time)
+    moments = labels_of(table, folding.time)
     return moments.codes // max(math.isqrt(len(moments.levels)) // 2, 1)
 
 
-def cross_validate(candidates: tuple[Candidate, ...], table: Table, plan: Plan, level: float) -> list[Trial]:
-    trials = [Trial(candidate) for candidate in candidates]
-    with warnings.catch_warnings():
-        # Held-out rows are bound to lie beyond a spline's range, and the like. The final fit gives its own warnings.
-        warnings.simplefilter("ignore", LossmithWarning)
-        for number, fold in enumerate(plan.folds):
-            train, test = table.take(fold.train), table.take(fold.test)
-            if plan.shared_out:
-                train = train.with_columns({_SHARE: fold.train_weights})
-                test = test.with_columns({_SHARE: fold.test_weights})
-            for trial in (trial for trial in trials if trial.failure is None):
-                recipe = trial.candidate.recipe
-                if plan.shared_out:
-                    recipe = dataclasses.replace(recipe, sources=recipe.sources | {"weights": _SHARE})
-                try:
-                    _score(trial, fit_model(recipe, train), test, fold.checked, level)
-                except LossmithError as error:
-                    trial.failure = error.with_traceback(None)
-            if number == 0 or number == len(plan.folds) - 1:
-                _refuse_mixed_measures([trial for trial in trials if trial.failure is None])
-    return trials
+def comparable(trials: list[Trial]) -> tuple[dict[Trial, Array], Array]:
+    """The losses of the trials that still stand, on the held-out rows that the mask marks.
+
+    A row that one of them cannot predict, or that all rule out, says nothing about which is better.
+    """
+    standing = [trial for trial in trials if trial.failure is None]
+    if not standing:
+        return {}, np.zeros(0, dtype=np.intp)
+    _refuse_mixed_measures(standing)
+    losses = np.array([np.concatenate(trial.losses) for trial in standing])
+    scored = ~np.isnan(losses).any(axis=0) & np.isfinite(losses).any(axis=0)
+    return dict(zip(standing, losses[:, scored], strict=True)), scored
 
 
-def _score(trial: Trial, model: Model, test: Table, checked: Array, level: float) -> None:
-    if model.log_likelihood == math.inf:
-        raise InputError("The formula fits the rows exactly, which leaves no noise to describe. Use fewer terms.")
-    losses, masses, known = np.full(test.rows, np.nan), np.full(test.rows, np.nan), np.ones(test.rows, dtype=bool)
-    predicted: Forecast | None
+def _predicted(model: Model, test: Table) -> tuple[Array, Forecast | None]:
+    """A mask of the rows that the model can predict, and its forecast for those."""
     try:
-        predicted = forecast(model, test)
+        return np.ones(test.rows, dtype=bool), forecast(model, test)
     except InputError:
         known = ~has_new_level(model, test)
-        predicted = forecast(model, test.take(known)) if known.any() else None
-    if predicted is not None:
-        losses[known], masses[known] = predicted.losses, predicted.is_mass
-        if checked[known].any():
-            few = predicted.take(np.flatnonzero(checked[known]))
-            scores = Scores(few, level)
-            crps, coverage = (math.nan if value is None else value for value in (scores.crps, scores.coverage))
-            trial.checks.append((float(few.weights.sum()), crps, coverage))
-    trial.losses.append(losses)
-    trial.masses.append(masses)
-    trial.model = dataclasses.replace(model, training=None)
+        return known, forecast(model, test.take(known)) if known.any() else None
 
 
 def has_new_level(model: Model, test: Table) -> Array:
     """The rows that the model refuses because it never met their level, or their class."""
     refused = np.zeros(test.rows, dtype=bool)
-    for factor in dict.fromkeys(
-        part for part in records_in((model.predictors, model.inputs)) if isinstance(part, Factor)
-    ):
+    parts = records_in((model.predictors, model.inputs))
+    for factor in dict.fromkeys(part for part in parts if isinstance(part, Factor)):
         column, met = labels_of(test, factor.source), set(factor.levels)
         new = np.array([level not in met for level in column.levels])[column.codes] & ~refused
         if new.any():

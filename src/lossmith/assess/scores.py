@@ -112,7 +112,7 @@ def _weighed(figures: Callable[[Forecast], Any], forecast: Forecast) -> Array:
 def _loss_moments(forecast: Forecast) -> tuple[float, ...]:
     mean, weights = forecast.mean_of(forecast.losses), forecast.weights
     with np.errstate(all="ignore"):
-        return mean, forecast.mean_of((forecast.losses - mean) ** 2), weights @ weights, forecast.counts_repeats
+        return mean, forecast.mean_of((forecast.losses - mean) ** 2), float(weights @ weights), forecast.counts_repeats
 
 
 def _crps(forecast: Forecast) -> float:

@@ -58,7 +58,7 @@ def finish(ax: Axes, title: str, x: str, y: str, *, grid: Any = "y") -> Axes:
 def legend(ax: Axes, entries: dict[str, Any], **options: Any) -> None:
     # Matplotlib hides a label that starts with an underscore.
     labels = [f" {literal(label, 36)}" for label in entries]
-    style = {"fontsize": 8.5, "framealpha": 0.75, "edgecolor": "none", "handletextpad": 0.3, "handlelength": 1.5}
+    style: Any = {"fontsize": 8.5, "framealpha": 0.75, "edgecolor": "none", "handletextpad": 0.3, "handlelength": 1.5}
     ax.legend(list(entries.values()), labels, **style, **options)
 
 
@@ -73,7 +73,7 @@ def name_ticks(ax: Axes, names: Iterable[object]) -> None:
     stacked = [label.replace(" to ", "\nto ") for label in labels]
     crowded = len(labels) * max(len(line) for label in stacked for line in label.split("\n")) > 50
     labels = labels if crowded else stacked
-    slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    slant: Any = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     ax.set_xticks(range(len(labels)), labels, **slant)
     ax.set_xlim(-0.6, len(labels) - 0.4)
 

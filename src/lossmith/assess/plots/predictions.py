@@ -46,7 +46,7 @@ def fan(ax: Axes, covariates: Covariates, covariate: Covariate, seed: int | None
         ax.yaxis.set_major_locator(MaxNLocator(7, integer=True))
     for level, opacity in _FAN.items():
         low, high = (predicted.quantile((1 + sign * level) / 2) + sign * discrete / 3 for sign in (-1, 1))
-        style = {"color": MODEL, "alpha": opacity, "linewidth": 0}
+        style: Any = {"color": MODEL, "alpha": opacity, "linewidth": 0}
         entries[f"{level:.0%}"] = (
             ax.bar(x, high - low, 0.7, bottom=low, **style)
             if covariate.is_categorical
@@ -90,9 +90,9 @@ def _dots(
     jitter = random.uniform(-0.25, 0.25, len(y))
     x = np.searchsorted(grid, values) + jitter if covariate.is_categorical else covariate.positions(values)
     sizes = (13 if len(y) < 500 else 7) * np.clip(np.sqrt(forecast.weights[rows] / forecast.weights.mean()), 0.3, 6)
-    style = {"alpha": 0.65 if len(y) < 500 else 0.45, "linewidths": 0, "zorder": 3}
+    style: Any = {"alpha": 0.65 if len(y) < 500 else 0.45, "linewidths": 0, "zorder": 3}
     exact = sizes[~censored] if np.ptp(sizes) else sizes[0]  # with one size, an SVG stores the dot only once
-    ax.scatter(x[~censored], y[~censored], s=exact, color=DATA, **style)  # type: ignore[arg-type]
+    ax.scatter(x[~censored], y[~censored], s=exact, color=DATA, **style)
     above, below = np.isinf(upper), np.isinf(lower)
     kinds = {
         "at least this": (above, "^"),
@@ -100,7 +100,7 @@ def _dots(
         "near this": (censored & ~above & ~below, "D"),
     }
     marks = {
-        name: ax.scatter(x[kind], y[kind], s=1.4 * sizes[kind], marker=marker, color=ALERT, **style)  # type: ignore[arg-type]
+        name: ax.scatter(x[kind], y[kind], s=1.4 * sizes[kind], marker=marker, color=ALERT, **style)
         for name, (kind, marker) in kinds.items()
         if kind.any()
     }
@@ -154,8 +154,8 @@ def effect(ax: Axes, covariates: Covariates, covariate: Covariate, of: str | flo
             ax.fill_between(x, ends[0], ends[1], color=color, alpha=0.18, linewidth=0)
     if not covariate.is_categorical:
         rug = covariate.positions(np.unique(np.quantile(covariate.values, np.linspace(0, 1, 100), method="nearest")))
-        style = {"color": FAINT, "markersize": 9, "markeredgewidth": 0.6, "transform": ax.get_xaxis_transform()}
-        ax.plot(rug, np.zeros(len(rug)), "|", **style)  # type: ignore[arg-type]
+        style: Any = {"color": FAINT, "markersize": 9, "markeredgewidth": 0.6, "transform": ax.get_xaxis_transform()}
+        ax.plot(rug, np.zeros(len(rug)), "|", **style)
     if len(entries) > 1:
         legend(ax, entries)
     title = f"Effect of {covariate.name}" + (f" on {of}" if isinstance(of, str) and of != "mean" else "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -144,8 +145,8 @@ def coverage(ax: Axes, forecast: Forecast, covariate: Covariate | None, level: f
     ax.axhline(level, color=MODEL, linewidth=1.2)
     whiskers(ax, range(len(names)), found.observed, (low, high), np.where(found.deviations > 2, ALERT, DATA))
     for k, share in enumerate(found.observed):
-        offset = {"xytext": (5, 4 if share >= level else -10), "textcoords": "offset points"}
-        ax.annotate(f"{share:.0%}", (k, share), fontsize=8, color=DATA, **offset)  # type: ignore[arg-type]
+        offset: Any = {"xytext": (5, 4 if share >= level else -10), "textcoords": "offset points"}
+        ax.annotate(f"{share:.0%}", (k, share), fontsize=8, color=DATA, **offset)
     name_ticks(ax, names)
     ax.set_ylim(max(min(low.min(), 2.5 * level - 1.5) - 0.02, -0.02), 1.02)
     ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))

@@ -201,8 +201,10 @@ def test_the_outermost_quantiles_are_the_ends_of_the_support(name, ends):
 
 
 def test_a_fit_without_noise_predicts_a_point():
-    d = member("gaussian", mu=2, sigma=0)
-    assert_array_equal([d.cdf([1, 2]), d.sf([1, 2]), d.crps([0, 2])], [[0, 1], [1, 0], [2, 0]])
+    with pytest.warns(ls.LossmithWarning, match="residuals are all zero"):
+        d = ls.fit("y ~ x", {"x": [1, 2, 3, 4], "y": [2, 4, 6, 8]}).distribution({"x": [1]})
+    y = d.mean() + np.array([-1, 0])
+    assert_allclose([d.cdf(y), d.sf(y), d.crps(y)], [[0, 1], [1, 0], [1, 0]])
 
 
 def test_an_angles_spread_does_not_depend_on_where_the_circle_is_cut():

@@ -78,7 +78,7 @@ def _gamma_terms(m: Node, a: Node, x: Node) -> tuple[Node, Node, Node, Node]:
     # Below, the limit of the beta function's fraction; above, Legendre's.
     share = x / (a + (2 * m - 1))
     denominator = m + m * share + (a + m) * (a - x + (2 * m + 1)) / (a + (2 * m + 1))
-    below = (a * (a - x + 1) / (a + 1), (a + (m - 1)) * m * share * share, 1, denominator)
+    below = (a * (a - x + 1) / (a + 1), (a + (m - 1)) * m * share * share, constant(1), denominator)
     above = (x - a + 1, m, a - m, x - a + (2 * m + 1))
     first, c, d, b = (where(x < a + 2, *pair) for pair in zip(below, above, strict=True))
     return first, c, d, b

@@ -1,10 +1,12 @@
 """Rows that are streamed or kept by Dask give what the same rows give in memory."""
 
+import itertools
 import json
 import os
 import signal
 import socket
 import warnings
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ from lossmith.cli import main
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.tables import delimited, partitions
 from lossmith.tables.partitioned import Partitioned
+from lossmith.tables.parts import part_of
 from lossmith.tables.table import as_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Dropped|Left) .* rows")
@@ -43,7 +46,7 @@ def awkward_rows(count=9000):
 
 
 ROWS = awkward_rows()
-PARTS = [ROWS[a:b] for a, b in zip(CUTS, CUTS[1:], strict=False)]
+PARTS = [ROWS[a:b] for a, b in itertools.pairwise(CUTS)]
 MODELS = {
     "least squares": ("y ~ poly(x, 3) + scale(z) + g + C(school)", {}),
     "spread": ("y ~ bs(x, df=5) + z + g", {"family": "student_t", "sigma": "~ g", "weights": "w"}),
@@ -74,7 +77,9 @@ def assert_same_fit(found, expected):
     ours, theirs = found.table(), expected.table()
     assert list(ours.index) == list(theirs.index)
     assert (np.abs(ours["estimate"] - theirs["estimate"]) <= 1e-6 * theirs["std_error"].fillna(0.1)).all()
-    assert found.log_likelihood == pytest.approx(expected.log_likelihood, rel=1e-9)
+    is_smooth = "s(x)" in found.model.recipe.formula.split()
+    # At a penalised optimum the likelihood has a slope, so it shows that millionth at first order.
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, rel=1e-7 if is_smooth else 1e-9)
     assert found.notes == expected.notes
 
 
@@ -118,6 +123,13 @@ def test_what_follows_a_streamed_fit(folder):
 def test_a_streamed_comparison(folder):
     ranking = ls.compare("y ~ bs(x, df=5) + z + g", streamed(folder), ["gaussian", "student_t"], sigma="~ 1", folds=3)
     assert_same_fit(ranking.best, ls.fit("y ~ bs(x, df=5) + z + g", ROWS, "student_t"))
+
+
+def test_a_part_is_freed_without_the_garbage_collector():
+    part = part_of(as_table(ROWS), ["x", "g"], "here").take(slice(9))
+    watched = weakref.ref(part)
+    del part
+    assert watched() is None
 
 
 def test_codes_have_one_spelling_in_every_part(tmp_path):
@@ -199,7 +211,8 @@ def test_the_command_holds_rows_out_of_a_stream(way, folder, capsys):
 
 @pytest.fixture
 def frame():
-    return pytest.importorskip("dask.dataframe").from_map(PARTS.__getitem__, range(len(PARTS)), meta=ROWS[:0])
+    frames, dask = pytest.importorskip("dask.dataframe"), pytest.importorskip("dask")
+    return frames.from_delayed([dask.delayed(part) for part in PARTS], meta=ROWS[:0])
 
 
 @pytest.mark.slow

@@ -1,8 +1,5 @@
 """`lossmith fit`."""
 
-import dataclasses
-import functools
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import lossmith as ls
@@ -10,7 +7,6 @@ from lossmith.cli.holdout import Holdout, without_new_levels
 from lossmith.cli.modelling import Curve, Noise, Own, Penalised, Solving
 from lossmith.cli.options import File, Formula, Parameters, Reading, Rows, given_only, option, require_outputs
 from lossmith.cli.output import AsJson, show, show_json
-from lossmith.errors import InputError, warn
 
 
 def fit(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,18 +18,21 @@ class Part(Table):
     """Columns that are already read, so that it can be sent and stored. `places` count rows of `origin` from 0."""
 
     def __init__(self, columns: dict[str, Column], origin: str, places: Array | range) -> None:
-        super().__init__(list(columns), len(places), columns.__getitem__, self._describe)
+        # Not a method: in a cycle with its own part, every batch would wait for the garbage collector.
+        describe = functools.partial(_described, origin, places)
+        super().__init__(list(columns), len(places), columns.__getitem__, describe)
         self.loaded, self.origin, self.places = columns, origin, places
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Part, (self.loaded, self.origin, self.places)
 
-    def _describe(self, row: int) -> str:
-        return f"data row {self.places[row] + 1:,} of {self.origin}"
-
     def take(self, rows: Array | slice) -> Part:
         places = np.arange(self.places.start, self.places.stop) if isinstance(self.places, range) else self.places
         return Part({name: column.take(rows) for name, column in self.loaded.items()}, self.origin, places[rows])
+
+
+def _described(origin: str, places: Array | range, row: int) -> str:
+    return f"data row {places[row] + 1:,} of {origin}"
 
 
 def part_of(table: Table, names: Sequence[str], origin: str, start: int = 0) -> Part:

@@ -63,6 +63,8 @@ class Parquet:
                 yield pa.Table.from_batches([batch]).select(names)
 
     def column(self, name: str, cells: Any, place: Place) -> Column:
+        if pa.types.is_floating(cells.type) or (pa.types.is_integer(cells.type) and not cells.null_count):
+            return as_column(name, cells.to_numpy())
         # Categories go by way of pandas, which keeps their order and so the reference level.
         return as_column(name, cells.to_pandas() if pa.types.is_dictionary(cells.type) else cells)
 

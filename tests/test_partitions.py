@@ -53,7 +53,7 @@ MODELS = {
     "counts": ("count ~ z + g", {"family": "zero_inflated_poisson", "offset": "log(x + 1)"}),
     "censored": ("amount ~ z + g", {"family": "weibull", "event": "seen"}),
     "classes": ("g ~ z", {"family": "categorical"}),
-    "kinked": ("y ~ x + z + g", {"family": "laplace"}),
+    "kinked": ("y ~ x + z:g", {"family": "laplace"}),  # a level's own median need not be unique
     "smooth": ("y ~ s(x) + z + re(school)", {}),
     "lasso": ("y ~ x + z + g", {"penalty": ls.Lasso(0.02)}),
 }
@@ -122,7 +122,7 @@ def test_what_follows_a_streamed_fit(folder):
 @pytest.mark.slow
 def test_a_streamed_comparison(folder):
     ranking = ls.compare("y ~ bs(x, df=5) + z + g", streamed(folder), ["gaussian", "student_t"], sigma="~ 1", folds=3)
-    assert_same_fit(ranking.best, ls.fit("y ~ bs(x, df=5) + z + g", ROWS, "student_t"))
+    assert_same_fit(ranking.best, ls.fit("y ~ bs(x, df=5) + z + g", ROWS.dropna(), "student_t"))
 
 
 def test_a_part_is_freed_without_the_garbage_collector():

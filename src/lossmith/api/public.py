@@ -19,6 +19,7 @@ from lossmith.families.mixture import mixture
 from lossmith.families.nll import nll
 from lossmith.families.penalties import ElasticNet, Lasso, Ridge
 from lossmith.families.registry import hurdle, zero_inflated
+from lossmith.hypotheses.flexible import MLP, Boosting, JaxFunction
 from lossmith.model.bootstrap import Bootstrap
 from lossmith.model.distribution import Distribution
 from lossmith.model.ratio_tests import RatioTest
@@ -27,7 +28,9 @@ from lossmith.solvers.history import History
 from lossmith.tables.files import File
 
 __all__ = [
+    "MLP",
     "Adam",
+    "Boosting",
     "Bootstrap",
     "Comparison",
     "ConvergenceError",
@@ -40,6 +43,7 @@ __all__ = [
     "GradientDescent",
     "History",
     "InputError",
+    "JaxFunction",
     "Lasso",
     "LossmithError",
     "LossmithWarning",

@@ -18,6 +18,8 @@ from lossmith.errors import InputError
 from lossmith.families.derivation import Derivation, derive
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
+from lossmith.families.mixture import component_likelihood
+from lossmith.hypotheses.learned import LearnedPredictors
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.distribution import Distribution
 from lossmith.model.inputs import Inputs
@@ -61,7 +63,7 @@ class Model:
     likelihood: Likelihood
     inputs: Inputs
     held: tuple[float | None, ...]
-    predictors: LinearPredictors
+    predictors: LinearPredictors | LearnedPredictors
     log_likelihood: float
     rows: int
     observations: float
@@ -84,16 +86,22 @@ class Model:
         return math.log(self.observations) * self.degrees_of_freedom - 2 * self.log_likelihood
 
     @cached_property
+    def assumed(self) -> Likelihood:
+        """The likelihood that was maximised. For an ensemble it is each member's, and not their mixture's."""
+        is_ensemble = isinstance(self.predictors, LearnedPredictors) and len(self.predictors.members) > 1
+        return component_likelihood(self.likelihood, truncated=True) if is_ensemble else self.likelihood
+
+    @cached_property
     def derivation(self) -> Derivation:
         """The loss for the parameters that vary by row; the first counts even where it does not."""
-        parameters = self.family.parameters
+        parameters = self.assumed.family.parameters
         varying = [
             p.name
             for k, p in enumerate(parameters)
-            if self.held[k] is None and (p.option == parameters[0].option or self.predictors.names(k) != ["Intercept"])
+            if self.held[k] is None and (p.option == parameters[0].option or self.predictors.varies(k))
         ]
-        held = {p.name: value for p, value in zip(parameters, self.held, strict=True) if value is not None}
-        return derive(self.family, varying or None, **held)
+        held = {p.name: value for p, value in zip(parameters, self.held, strict=False) if value is not None}
+        return derive(self.assumed.family, varying or None, **held)
 
     def require_training(self, purpose: str) -> Training:
         if self.training is None:
@@ -145,7 +153,8 @@ class Model:
         free = self.predictors.predict(table)
         values = [free[k] if held is None else np.asarray(held) for k, held in enumerate(self.held)]
         if (offset := self.inputs.offset(table)) is not None:
-            values[0] = values[0] + offset
+            shifted = [p.option == self.family.options[0] for p in self.family.parameters]  # an ensemble has several
+            values = [value + offset if moves else value for value, moves in zip(values, shifted, strict=True)]
         return values
 
     def distribution(self, table: Table) -> Distribution:
@@ -166,7 +175,8 @@ class Model:
         for k, parameter in enumerate(self.family.parameters):
             name = given_name(parameter.option or "")
             if (
-                name in self.predictors.columns
+                isinstance(self.predictors, LinearPredictors)
+                and name in self.predictors.columns
                 and name not in table
                 and form is not None
                 and not form.has(parameter.symbol)

@@ -16,6 +16,7 @@ from lossmith.model.curve_problem import prepare_curve
 from lossmith.model.descent_fitting import fit_by_descent
 from lossmith.model.firth import fit_firth
 from lossmith.model.fitted import Model
+from lossmith.model.flexible_fitting import fit_flexible
 from lossmith.model.location import by_least_squares
 from lossmith.model.mixture_fitting import fit_mixture
 from lossmith.model.optimise import optimise
@@ -26,6 +27,8 @@ from lossmith.model.recipe import Recipe
 from lossmith.model.setup import Setup, set_up
 from lossmith.model.smoothing import fit_smooths
 from lossmith.model.starts import start_values
+from lossmith.tables.partitioned import Partitioned
+from lossmith.tables.partitions import needs_memory
 from lossmith.tables.table import Table
 from lossmith.threads import single_threaded_blas
 
@@ -35,6 +38,8 @@ _THREADED_BLAS_FROM = 600
 
 def fit_model(recipe: Recipe, table: Table) -> Model:
     """Fit by maximum likelihood. What the user should be warned of is in the model's `notes`."""
+    if "hypothesis" in recipe.methods and isinstance(table, Partitioned):
+        raise needs_memory("Training a network or boosted trees")
     with progress(f"Fitting {recipe.family.name}"):
         with single_threaded_blas():
             problem = (prepare_curve if recipe.methods.keys() & {"start", "bounds"} else prepare)(recipe, table)
@@ -47,13 +52,15 @@ def fit_problem(problem: Problem) -> Model:
     wide = not has_prior and sum(len(encoder.plain.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
     with contextlib.nullcontext() if wide else single_threaded_blas():
         _refuse_constant_response(problem)
+        if "hypothesis" in methods:
+            return fit_flexible(problem)
         if "start" in methods:
             return fit_curve_problem(problem)
         if "solver" in methods:
             return fit_by_descent(problem)
         if has_prior:
             return fit_penalised(problem)
-        if problem.has_smooths and not methods.keys() & {"solver", "hypothesis", "penalty"}:
+        if problem.has_smooths and "penalty" not in methods:
             return fit_smooths(problem)
         return fit_setup(set_up(problem))
 

@@ -48,6 +48,12 @@ def progress(title: str) -> Iterator[None]:
             display.status.stop()
 
 
+def report(detail: str, share: float | None = None) -> None:
+    """Show how far the work has come, with a bar if its `share` of the most that it can take is known."""
+    if (display := _display.get()) is not None:
+        display.show(detail if share is None else f"[{'=' * round(20 * share):<20}] {detail}")
+
+
 def report_pass(rows: int, loss: float) -> None:
     if (display := _display.get()) is not None:
         display.passes += 1

@@ -11,6 +11,8 @@ import pandas as pd
 import scipy.special
 
 from lossmith.errors import InputError
+from lossmith.hypotheses.learned import LearnedPredictors
+from lossmith.hypotheses.predictors import NO_COEFFICIENTS
 from lossmith.model.fitted import Model
 from lossmith.model.terms import penalty_lines, shown_names, term_rows
 
@@ -21,6 +23,8 @@ def coefficient_table(model: Model, level: float = 0.95) -> pd.DataFrame:
     """A row per coefficient, indexed by parameter and name, with its Wald test and interval."""
     if not 0 < level < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.95, and is {level}.")
+    if isinstance(model.predictors, LearnedPredictors):
+        raise InputError(NO_COEFFICIENTS)
     index = [(parameter, name) for parameter, values in model.coefficients.items() for name in values]
     estimates = np.array([value for values in model.coefficients.values() for value in values.values()])
     errors, degrees = np.full(len(index), np.nan), math.inf
@@ -89,38 +93,37 @@ def _labelled(pairs: list[tuple[str, str]]) -> str:
 
 
 def summarise(model: Model) -> Summary:
-    family, table = model.family, coefficient_table(model)
-    opening = [
-        (
-            "Assumption",
-            f"{', '.join(model.inputs.labels)} ~ {family}({', '.join(family.options)}), independently by row",
-        ),
-        ("Loss", model.derivation.headline),
-    ]
-    tables: list[tuple[str, list[tuple[str, ...]]]] = []
-    for k, parameter in enumerate(family.parameters):
-        if model.held[k] is not None:
-            tables.append((f"{parameter.name}: held at {model.held[k]:g}", []))
-            continue
-        link, names = model.likelihood.links[k], model.predictors.names(k)
-        title = f"{parameter.name} ({link.name} link)"
-        if k == 0 and "start" in model.recipe.methods:
-            title += f" = {model.recipe.formula.partition('~')[2].strip()}"
-        constant = names == ["Intercept"] and not term_rows(model, k)
-        if constant and link.name != "identity" and (k or "offset" not in model.inputs.sources):
-            title += f" = {float(link.to_parameter(model.predictors.coefficients(k)[0])):.6g}"
-        rows = [(name, *_cells(*table.loc[parameter.name, name])) for name in shown_names(model, k)]
-        tables.append((title, [_HEADINGS, *rows, *term_rows(model, k)]))
-    counted = f"{model.rows:,} rows" + (
-        f" of total weight {model.observations:,.6g}" if "weights" in model.inputs.sources else ""
-    )
+    family = model.assumed.family
+    assumption = f"{', '.join(model.inputs.labels)} ~ {family}({', '.join(family.options)}), independently by row"
+    table = coefficient_table(model) if model.predictors.spans else None
+    counted = f"{model.rows:,} rows"
+    counted += f" of total weight {model.observations:,.6g}" if "weights" in model.inputs.sources else ""
+    criteria = "" if math.isnan(model.degrees_of_freedom) else f", AIC {model.aic:.3f}, BIC {model.bic:.3f}"
     closing = [
-        ("Fit", f"{counted}, log-likelihood {model.log_likelihood:.3f}, AIC {model.aic:.3f}, BIC {model.bic:.3f}"),
+        ("Fit", f"{counted}, log-likelihood {model.log_likelihood:.3f}{criteria}"),
         *penalty_lines(model),
-        ("Errors", model.uncertainty.method if model.uncertainty else "none for this kind of fit"),
+        ("Errors", model.uncertainty.method if model.uncertainty else "this kind of fit has no standard errors"),
         *(("Note", note) for note in model.notes),
     ]
-    return Summary(opening, tables, closing)
+    tables = [_section(model, k, table) for k in range(len(family.parameters))]
+    return Summary([("Assumption", assumption), ("Loss", model.derivation.headline)], tables, closing)
+
+
+def _section(model: Model, k: int, table: pd.DataFrame | None) -> tuple[str, list[tuple[str, ...]]]:
+    name, link, predictors = model.assumed.family.parameters[k].name, model.likelihood.links[k], model.predictors
+    if model.held[k] is not None:
+        return f"{name}: held at {model.held[k]:g}", []
+    title = f"{name} ({link.name} link)"
+    if isinstance(predictors, LearnedPredictors):
+        return f"{title}: {f'from {predictors.about}' if predictors.varies(k) else 'constant'}", []
+    assert table is not None
+    if k == 0 and "start" in model.recipe.methods:
+        title += f" = {model.recipe.formula.partition('~')[2].strip()}"
+    constant = not predictors.varies(k) and not term_rows(model, k) and (k or "offset" not in model.inputs.sources)
+    if constant and link.name != "identity":
+        title += f" = {float(link.to_parameter(predictors.coefficients(k)[0])):.6g}"
+    rows = [(column, *_cells(*table.loc[name, column])) for column in shown_names(model, k)]
+    return title, [_HEADINGS, *rows, *term_rows(model, k)]
 
 
 def _cells(estimate: float, error: float, statistic: float, p: float, lower: float, upper: float) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from lossmith.model.fitted import Model
 from lossmith.model.reading import wanted_by
 from lossmith.model.recipe import given_name
 from lossmith.tables.columns import as_matrix
-from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.partitioned import Surveyed, gathered
 from lossmith.tables.table import Table, as_table
 from lossmith.tables.wanted import Wanted
 
@@ -24,8 +24,11 @@ class FitBase:
     def _wanted(self) -> Wanted:
         return wanted_by(self.model)
 
-    def _table(self, new: Any, given: Mapping[str, Any]) -> Table:
-        """New rows as a table. `given` has arrays for the options that were arrays when the model was fitted."""
+    def _table(self, new: Any, given: Mapping[str, Any], whole: bool = True) -> Table:
+        """New rows as a table. `given` has arrays for the options that were arrays when the model was fitted.
+
+        Unless it is wanted `whole`, a table that is streamed or on a cluster stays so.
+        """
         model = self.model
         matrices = [option for option in model.family.options if given_name(option) in model.predictors.columns]
         vectors = [option for option, source in model.recipe.sources.items() if source == given_name(option)]
@@ -40,5 +43,6 @@ class FitBase:
             table = as_table({given_name("X"): as_matrix("X", new)})
         else:
             table = as_table(new, self._wanted)
+        table = gathered(table, self._wanted.names) if whole else table
         added = {given_name(o): as_matrix(o, value) if o in matrices else value for o, value in given.items()}
         return table.with_columns(added) if added else table

@@ -10,6 +10,7 @@ import pandas as pd
 from lossmith.api.assessment import AssessmentMethods
 from lossmith.api.inference import InferenceMethods
 from lossmith.api.penalised import PenalisedMethods
+from lossmith.api.predicting import PredictingMethods, mean_by_part
 from lossmith.api.storage import StorageMethods
 from lossmith.api.unsupervised import UnsupervisedMethods
 from lossmith.arrays import Array
@@ -22,7 +23,9 @@ from lossmith.model.summary import Summary, coefficient_table, summarise
 from lossmith.solvers.history import History
 
 
-class Fit(InferenceMethods, AssessmentMethods, PenalisedMethods, StorageMethods, UnsupervisedMethods):
+class Fit(
+    InferenceMethods, AssessmentMethods, PenalisedMethods, PredictingMethods, StorageMethods, UnsupervisedMethods
+):
     """A fitted model. Print it for the assumption, the loss that it implies, and the coefficients.
 
     Methods that take `new` accept whatever `fit` accepts as a table, or a matrix after `fit_arrays`. Without
@@ -77,7 +80,7 @@ class Fit(InferenceMethods, AssessmentMethods, PenalisedMethods, StorageMethods,
 
     def predict(self, new: Any = None, **arrays: Any) -> Array:
         """E[y] for each row, or a probability per class. A row with a missing value gives NaN in its place."""
-        return self.model.mean(self._table(new, arrays))
+        return mean_by_part(self.model, self._table(new, arrays, whole=False))
 
     def table(self, level: float = 0.95, kind: str | None = None, *, cluster: Any = None) -> pd.DataFrame:
         """Estimates, Wald tests and intervals, a row per coefficient. Errors are chosen as in `std_errors`."""

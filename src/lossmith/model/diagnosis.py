@@ -7,6 +7,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, SeparationError, listed
 from lossmith.families.family import Family
+from lossmith.model.censored_limits import receding_step
 from lossmith.model.setup import Setup
 from lossmith.solvers.objective import Solution, Stop
 
@@ -19,12 +20,13 @@ def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
     undetermined = np.zeros(len(solution.point), dtype=bool)
     notes = []
     for k, span in setup.hypothesis.spans.items():
+        step = receding_step(setup, solution) if k == 0 else None
         if solution.stop is Stop.BOUNDARY and setup.problem.likelihood.unit_free[k]:
-            moving = _movement(setup, k, solution.step) > _MOVING
-            if moving.any():
-                _refuse_separation(setup, k, solution.step, solution)
-                undetermined[span] = moving
-                notes.append(_boundary_note(setup, k, moving, solution.step))
+            step = solution.step
+        if step is not None and (moving := _movement(setup, k, step) > _MOVING).any():
+            _refuse_separation(setup, k, step, solution)
+            undetermined[span] = moving
+            notes.append(_boundary_note(setup, k, moving, step))
     assert solution.curvature is not None
     flat = solution.curvature.flat()
     if notes:  # whatever only the rows at the boundary could inform has lost its information too
@@ -146,6 +148,8 @@ def _boundary_note(setup: Setup, k: int, moving: Array, direction: Array) -> str
     family = setup.problem.family
     one_outcome = family.domain.discrete and family.parameters[k].option == family.parameters[0].option
     cause = "those rows have one outcome only, or lack a class" if one_outcome else "a simpler family does as well"
+    if family.predictive is not family and k == 0 and not one_outcome:
+        cause = "those rows are all censored on one side"
     return (
         f"At the optimum {_limit(setup, k, moving, direction)}: {cause}. "
         "The fit is that limit, and the coefficients that reach it have no standard error."

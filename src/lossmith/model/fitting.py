@@ -15,6 +15,7 @@ from lossmith.model.curve_fitting import fit_curve_problem
 from lossmith.model.curve_problem import prepare_curve
 from lossmith.model.descent_fitting import fit_by_descent
 from lossmith.model.firth import fit_firth
+from lossmith.model.censored_limits import refuse_one_sided
 from lossmith.model.fitted import Model
 from lossmith.model.flexible_fitting import fit_flexible
 from lossmith.model.location import by_least_squares
@@ -52,6 +53,7 @@ def fit_problem(problem: Problem) -> Model:
     wide = not has_prior and sum(len(encoder.plain.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
     with contextlib.nullcontext() if wide else single_threaded_blas():
         _refuse_constant_response(problem)
+        refuse_one_sided(problem)
         if "hypothesis" in methods:
             return fit_flexible(problem)
         if "start" in methods:

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from lossmith.tables.partitions import watcher
+
 _PATIENCE_SECONDS = 1.0
 
 
@@ -40,9 +42,11 @@ def progress(title: str) -> Iterator[None]:
         return
     display = _Display(title)
     token = _display.set(display)
+    watching = watcher.set(lambda count: display.show(f"pass {display.passes + 1}, part {count:,}"))
     try:
         yield
     finally:
+        watcher.reset(watching)
         _display.reset(token)
         if display.status is not None:
             display.status.stop()

@@ -214,3 +214,9 @@ def test_a_rounded_loss_is_smooth_and_tends_to_the_true_one(name):
     objective, point = training.setup.objective, training.point
     assert_allclose(rounded(objective, point, 1e-9).evaluate(point, 0).value, objective.evaluate(point, 0).value)
     assert optimise(rounded(objective, point, 0.1), point).method == "observed information"
+
+
+def test_levels_of_a_few_rows_keep_their_standard_errors(rng):
+    levels = rng.geometric(0.02, 200).astype(str)
+    fit = ls.fit("y ~ x + g", table(200, noise="standard_cauchy").assign(g=levels), family="laplace")
+    assert np.isfinite(values(fit.std_errors())).all()

@@ -193,7 +193,7 @@ def _feasible_starts(setup: CurveSetup, candidates: list[Array]) -> list[Array]:
     starts = []
     for values in candidates:
         batches = pilot.batches.map(functools.partial(offset_by, values))
-        if np.isfinite(batches.total(lambda batch: np.sum(batch.offset))):
+        if np.isfinite(batches.total(lambda batch: cast(Array, batch.offset).sum())):
             with np.errstate(all="ignore"):
                 rest = start_values(LikelihoodObjective(dataclasses.replace(pilot.loss, hypothesis=linear), batches))
             starts.append(np.concatenate([values, rest[1:]]))

@@ -15,7 +15,7 @@ import numpy as np
 from lossmith.algebra.parser import is_constant_name, names_in, syntax_tree
 from lossmith.errors import InputError, listed, unknown
 from lossmith.hypotheses.curve import Curve
-from lossmith.hypotheses.features import Arithmetic, Plain, Standardised
+from lossmith.hypotheses.features import Arithmetic, Plain, Scalar, Standardised
 from lossmith.hypotheses.formula import responses_of
 from lossmith.hypotheses.learning import scalar
 from lossmith.model.problem import Problem, encode_all, prepare
@@ -70,7 +70,7 @@ def _learn_curve(tree: ast.expr, parameters: tuple[str, ...], table: Table) -> C
     whole = cast(
         Arithmetic, scalar(ast.UnaryOp(ast.UAdd(), tree), table.with_columns(dict.fromkeys(parameters, blank)))
     )
-    inputs, names = [], {}
+    inputs, names = list[Scalar](), {}
     for k, feature in enumerate(whole.inputs):
         if isinstance(feature, Plain) and feature.name in parameters:
             names[f"v{k}"] = f"p{parameters.index(feature.name)}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import operator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -64,7 +63,7 @@ def fit_by_descent(problem: Problem) -> Model:
     start = _constant_start(setup)
     run = descend(solver, _Likelihood(setup, held_out, is_kinked(setup.pilot, start)), start, seed)
     loss = run.loss * setup.objective.weight
-    uncertainty, notes = None, []
+    uncertainty, notes = None, list[str]()
     if run.ending != "early stopping" and run.history.best in (None, len(run.history) - 1):
         gap, uncertainty, notes = _shortfall(setup, start, run.point, loss)
         distance = math.sqrt(2 * max(gap, 0))
@@ -132,8 +131,8 @@ def _held_out(problem: Problem, solver: Descent, seed: Any) -> tuple[Problem, Ba
     table: Table = as_table(solver.validation, named_in(recipe.formula, recipe.settings, recipe.sources))
     if isinstance(table, Partitioned):
         raise needs_memory("A table for validation")
-    parts = (*problem.encoders, *inputs.responses)
-    columns = functools.reduce(operator.iadd, (part.columns for part in parts), inputs.columns(inputs.sources))
+    columns = [name for encoder in problem.encoders for name in encoder.columns]
+    columns += [name for response in inputs.responses for name in response.columns] + inputs.columns(inputs.sources)
     table, notes = complete_rows(recipe, table, columns)
     noted = dataclasses.replace(problem, notes=(*problem.notes, *(f"In validation: {note}" for note in notes)))
     return noted, encode(table, problem.family, inputs, problem.encoders)

@@ -27,6 +27,7 @@ _WINDOW = 1.25
 _WIDEST = 2 / np.log(2)
 # Of the rows that the fit put on a kink, about this share would otherwise have lain outside the window.
 _EXCESS = 0.25
+_INFLUENTIAL = 0.1
 _SAMPLE_ROWS, _EXACT_CELLS = 2_000, 20_000_000
 
 
@@ -69,6 +70,7 @@ class _Window:
     The first half of `directions` gives a row's standard error if the model is right, and the second what that
     would be for noise of unit size. A window is `narrow` times the first, but at most `wide` times their ratio.
     Rows within `touching` of a kink are on it, and the share `placed` of them were put there by the fit.
+    `ratio` is about that of H to J, which is 1 if the model is right.
     """
 
     k: int
@@ -78,16 +80,18 @@ class _Window:
     narrow: float = 1.0
     wide: float = 1.0
     placed: float = 1.0
+    ratio: float = 1.0
 
     def scales(self, probe: Probe) -> tuple[Array, Array]:
         squares = probe.squared_moves(self.k, self.directions)
         errors, unit = (np.sqrt(half.sum(axis=0)) for half in np.split(squares, 2))
         return errors, np.where(unit > 0, errors / unit, 0)
 
-    def may_reach_kink(self, probe: Probe) -> Array:
+    def may_reach_kink(self, probe: Probe, gradient: Array) -> Array:
         """Elsewhere a row's own Hessian will do. The margin is for curved switches and for the flanks of cusps."""
         variances = probe.squared_moves(self.k, np.split(self.directions, 2, axis=1)[0]).sum(axis=0)
-        return probe.distance(self.switches, self.k) ** 2 <= (2 * self.narrow) ** 2 * variances + self.touching**2
+        reaches = probe.distance(self.switches, self.k) ** 2 <= (2 * self.narrow) ** 2 * variances + self.touching**2
+        return reaches | (variances * gradient**2 > _INFLUENTIAL)
 
     def on_kink(self, probe: Probe) -> Array:
         return probe.distance(self.switches, self.k) <= self.touching + 64 * probe.blur(self.k)
@@ -123,9 +127,10 @@ def _choose_window(
             total += float((probe.weights * slope * errors**2) @ rows)
         return narrow * total * count / weights.sum() / size
 
-    narrow = _solve(standard_errors, _WINDOW * (count / size) ** (1 / 6), wide, 100 * count)
+    wanted = _WINDOW * (count / size) ** (1 / 6)
+    narrow = _solve(standard_errors, wanted, wide, 100 * count)
     placed = _EXCESS * min(1, size / (factor * tied)) if tied else 0
-    return _Window(k, switches, window.directions, window.touching, narrow, wide, placed)
+    return _Window(k, switches, window.directions, window.touching, narrow, wide, placed, wanted / narrow)
 
 
 def _solve(function: Callable[[float], float], wanted: float, guess: float, span: float) -> float:
@@ -164,13 +169,19 @@ def _sums(windows: Sequence[_Window], probe: Probe) -> tuple[Array, Array]:
     found, moving = probe.derivatives(2), [window.k for window in windows]
     pairs = itertools.combinations_with_replacement(found.gradient, 2)
     products = {(a, b): found.gradient[a] * found.gradient[b] for a, b in pairs}
-    close = np.flatnonzero(functools.reduce(np.logical_or, (window.may_reach_kink(probe) for window in windows)))
+    close = np.flatnonzero(
+        functools.reduce(np.logical_or, (window.may_reach_kink(probe, found.gradient[window.k]) for window in windows))
+    )
     if not len(close):
         return probe.pulled_back({}, found.hessian)[1], probe.pulled_back({}, products)[1]
     near, loss, smoothed = probe.take(close), found.loss[close], dict[Pair, Array]()
     for window in windows:
         k, (errors, noise) = window.k, window.scales(near)
         slopes = _slopes(near, loss, k, np.minimum(window.narrow * errors, window.wide * noise))
+        # A small level may have no row in any window. Its rows then get a little of the usual curvature.
+        squares = np.nan_to_num(products[k, k][close], posinf=0)
+        leverages = np.minimum(errors**2 * squares, 1)
+        slopes[k] += _INFLUENTIAL * leverages * squares * window.ratio * (slopes[k] < 1e-6 * squares * window.ratio)
         if len(rows := np.flatnonzero(window.on_kink(near))):
             on, widest, places = near.take(rows), window.wide * noise[rows], close[rows]
             for b, slope in _slopes(on, loss[rows], k, widest).items():

@@ -95,7 +95,7 @@ def with_curvature(objective: LikelihoodObjective, found: Solution, pilot: Likel
 
 
 def _from_zero(objective: LikelihoodObjective, view: View) -> Solution:
-    return _in_view(objective, view, np.zeros(np.shape(view.directions)[1]))
+    return _in_view(objective, view, np.zeros(cast(Array, view.directions).shape[1]))
 
 
 def _in_view(objective: LikelihoodObjective, view: View, start: Array) -> Solution:

@@ -154,7 +154,7 @@ class Probe:
         apart = finite & (distances > floor)
         return median(distances[apart], self.weights[apart]) if apart.any() else floor or 1.0
 
-    def onto(self, switch: Switch, tolerance: Array) -> tuple[Probe, Array]:
+    def onto(self, switch: Switch, tolerance: float) -> tuple[Probe, Array]:
         """The rows moved along the switch's first predictor to its zero, and which of them got there."""
         k, probe = switch.moving[0], self
         most = 2 if self.loss.likelihood.unit_free[k] else np.inf

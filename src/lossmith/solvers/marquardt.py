@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class _Linearised:
         self.squares, pull = float(self.residuals @ self.residuals), self.residuals @ self.slopes
         self.free = ~(((point <= bounds[0]) & (pull > 0)) | ((point >= bounds[1]) & (pull < 0)))
         size = int(self.free.sum())
-        triangle = np.linalg.qr(np.column_stack([self.slopes[:, self.free], self.residuals]), mode="r")
+        triangle: Any = np.linalg.qr(np.column_stack([self.slopes[:, self.free], self.residuals]), mode="r")
         self.triangle, self.target = triangle[:size, :size], triangle[:size, size]
         self.lengths = np.linalg.norm(self.slopes, axis=0)
         self.scale = np.maximum(scale, self.lengths)

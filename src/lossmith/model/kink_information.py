@@ -178,10 +178,10 @@ def _sums(windows: Sequence[_Window], probe: Probe) -> tuple[Array, Array]:
     for window in windows:
         k, (errors, noise) = window.k, window.scales(near)
         slopes = _slopes(near, loss, k, np.minimum(window.narrow * errors, window.wide * noise))
-        # A small level may have no row in any window. Its rows then get a little of the usual curvature.
+        # A small level may have no row in any window. So influential rows get a little of the usual curvature.
         squares = np.nan_to_num(products[k, k][close], posinf=0)
         leverages = np.minimum(errors**2 * squares, 1)
-        slopes[k] += _INFLUENTIAL * leverages * squares * window.ratio * (slopes[k] < 1e-6 * squares * window.ratio)
+        slopes[k] += _INFLUENTIAL * leverages * squares * window.ratio
         if len(rows := np.flatnonzero(window.on_kink(near))):
             on, widest, places = near.take(rows), window.wide * noise[rows], close[rows]
             for b, slope in _slopes(on, loss[rows], k, widest).items():

@@ -1,5 +1,6 @@
 """The whole default comparison, against the time that a peer takes over two fits of one family."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -21,13 +22,13 @@ def comparison_race(kind):
     noise = np.exp(0.2 * X[:, 0] - 0.1 * X[:, 1]) * random.standard_t(5, len(X))
     table = pd.DataFrame(X).add_prefix("x").assign(y=RESPONSES[kind](random, eta, noise))
 
-    def ondil_twice():
+    def ondil_twice(rows=None):
         from ondil import distributions, estimators, links
 
         for _ in range(2):
             student_t, equation = distributions.StudentT(tail_link=links.Log()), dict.fromkeys(range(3), "all")
             model = estimators.OnlineDistributionalRegression(student_t, equation=equation, method="ols")
-            model.fit(X, eta + noise)
+            model.fit(X[:rows], (eta + noise)[:rows])
         return model
 
     def ondil_score(model):
@@ -35,6 +36,10 @@ def comparison_race(kind):
         return -float(scipy.stats.t(nu, mu, sigma).logpdf(eta + noise).mean())
 
     ours = Entrant(lambda: ls.compare("y ~ .", table), lambda ranking: -ranking.best.log_likelihood / len(X))
+    # Both compile on their first call, which takes so long that the harness would time no other.
+    ours.run()
+    with contextlib.suppress(ImportError):
+        ondil_twice(2_000)
     # The peer is a yardstick of time. It always fits the Student-t response, so only there do the scores compare.
     tolerance = 1e-3 if kind == "real numbers" else np.inf
     return Race(ours, {"two ondil Student-t fits": Entrant(ondil_twice, ondil_score)}, tolerance, same_optimum=False)

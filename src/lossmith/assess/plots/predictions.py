@@ -109,7 +109,7 @@ def _dots(
 
 def _class_shares(ax: Axes, covariates: Covariates, covariate: Covariate) -> Axes:
     """In slices of the covariate, the share of each class beside its mean predicted probability."""
-    forecast, entries = covariates.forecast, {}
+    forecast, entries = covariates.forecast, dict[str, Any]()
     slices, names = covariate.slices(forecast.weights, checks.slice_count(forecast, 12))
     if covariate.is_categorical:
         name_ticks(ax, names)

@@ -54,6 +54,13 @@ def test_scores_equal_those_in_memory(rows):
     assert parted.as_dict() == pytest.approx(whole.as_dict())
 
 
+def test_a_file_over_its_budget_is_scored_without_being_gathered(rows, tmp_path):
+    pd.concat([rows] * 10).to_parquet(tmp_path / "rows.parquet", row_group_size=4_000)
+    fit = ls.fit("cost ~ x + g", rows, "gamma")
+    scores = fit.evaluate(ls.File(tmp_path / "rows.parquet", memory="1MB"))
+    assert (scores.rows, scores.nll) == (30_000, pytest.approx(fit.evaluate().nll))
+
+
 def test_a_fit_to_parts_is_scored_on_all_of_them_and_plotted_from_a_sample(rows, monkeypatch):
     fit = ls.fit("g ~ x", in_parts(rows), "categorical")
     assert fit.evaluate().as_dict() == pytest.approx(ls.fit("g ~ x", rows, "categorical").evaluate().as_dict())

@@ -42,7 +42,9 @@ class AssessmentMethods(FitBase):
         write_report(path, self.model, self._fitted_rows(), held_out)
 
     def _forecasts(self, test: Any, arrays: Mapping[str, Any]) -> Forecasts:
-        found = forecasts(self.model, self._table(test, arrays))
+        training = self.model.training if test is None and not arrays else None
+        table = self._table(test, arrays, whole=False) if training is None else training.setup.problem.table
+        found = forecasts(self.model, table)
         for note in found.notes:
             warn(note)
         return found

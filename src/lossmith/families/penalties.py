@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -55,29 +56,26 @@ def _strengths(given: Any) -> float | tuple[float, ...]:
     return distinct[0] if len(distinct) == 1 else tuple(distinct)
 
 
-@record("ridge")
-class Ridge(Penalty):
-    """strength * sum(b**2) / 2: a Gaussian prior. See `ElasticNet` for the options."""
-
+@dataclass(frozen=True)
+class _Pure(Penalty):
     strength: Any = None
     standardize: bool = True
     choose: str = "cv"
     folds: int = 5
     steps: int = 100
+
+
+@record("ridge")
+class Ridge(_Pure):
+    """strength * sum(b**2) / 2: a Gaussian prior. See `ElasticNet` for the options."""
 
     name = "ridge"
     l1_ratio = 0.0
 
 
 @record("lasso")
-class Lasso(Penalty):
+class Lasso(_Pure):
     """strength * sum(|b|): a Laplace prior, which sets coefficients to zero. See `ElasticNet` for the options."""
-
-    strength: Any = None
-    standardize: bool = True
-    choose: str = "cv"
-    folds: int = 5
-    steps: int = 100
 
     name = "lasso"
     l1_ratio = 1.0

@@ -43,6 +43,10 @@ class Stop:
 
 
 class Walker:
+    """The state of one walk over these rows: the last optimum, and the coefficients that are being worked on."""
+
+    _slopes: Array
+
     def __init__(self, setup: PenaltySetup, batches: Batches[Batch]) -> None:
         self.setup, self.whole = setup, LikelihoodObjective(setup.loss, batches)
         self.point, self.corners = setup.null, find_corners(self.whole, setup.null)

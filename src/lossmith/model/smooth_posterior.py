@@ -36,7 +36,7 @@ def describe(
     for k, span in setup.plain.hypothesis.spans.items():
         undetermined[hypothesis.spans[k]][: span.stop - span.start] = lost[span]
     order = np.argsort(hidden[:shared], kind="stable")
-    loadings = _loadings(setup, arrow, at, order) if runs else []
+    loadings = _loadings(setup, arrow, at, order) if runs else np.zeros(0)
     errors, terms = np.sqrt(np.abs(arrow.variances())), list[Term]()
     for piece in setup.pieces:
         used, most = float(np.clip(degrees[piece.mixed].sum(), 0, None)), piece.roughness.shape[1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -149,7 +150,7 @@ def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:
         table = table.take(np.sort(np.random.default_rng(0).choice(table.rows, _CHECKED_ROWS, replace=False)))
     batch = setup.layout(encode(table, problem.family, problem.inputs, problem.encoders))
     _, scores, _ = setup.objective.raw.loss.by_row(setup.objective.to_raw(point), 2, batch)
-    finer = {}
+    finer: dict[tuple[int, Smooth], Smooth] = {}
     for k, smooth in growing:
         # What the mean misses shows in every other parameter too, so the mean grows first.
         if (k == 0 or not any(j == 0 for j, _ in finer)) and _pattern(
@@ -172,7 +173,7 @@ def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:
     return tuple(encoders)
 
 
-def _pattern(splines: Array, scores: Array) -> float:
+def _pattern(splines: Any, scores: Array) -> float:
     """By how many standard deviations the sums of scores between the knots of these splines are too large."""
     cells, scores = splines.indices[splines.indptr[:-1]], scores * splines.sum(axis=1)
     _, cells, counts = np.unique(cells, return_inverse=True, return_counts=True)

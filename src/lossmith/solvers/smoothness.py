@@ -190,8 +190,8 @@ def _information(hessian: Array, runs: int, precision: Array) -> Array:
     own[:] = unbent(own)
     left = square
     if runs:
-        left = Arrow(plus_diagonal(information, runs, precision * (np.arange(len(precision)) >= len(square))), runs)
-        left = left.hessian
+        on_groups = precision * (np.arange(len(precision)) >= len(square))
+        left = Arrow(plus_diagonal(information, runs, on_groups), runs).hessian
     square += unbent(left) - left
     return information
 

@@ -43,7 +43,7 @@ def examples(family: str | Family, at: Typical, rows: int = 6) -> Distribution:
     return distribution_at(family, example_values(family, at, rows))
 
 
-def require(holds: Array | bool, finding: str) -> None:
+def require(holds: Array | np.bool | bool, finding: str) -> None:
     """Unlike `assert`, this is not optimised away."""
     if not np.all(holds):
         raise AssertionError(finding)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import sympy
 
+from lossmith.arrays import Array
 from lossmith.families.family import PROBABILITY, Family
 from lossmith.families.modifiers import Modified
 from lossmith.families.numerics.laws import crps, mean, probability, quantile, variance
@@ -33,7 +35,11 @@ def form_errors(members: Members) -> dict[str, float]:
             for name in errors.keys() & {*expected, *(("mean", "variance", "crps") if level == 0.6 else ())}:
                 found = members.evaluate(family.form(name), {family.responses[0]: y, PROBABILITY: level})
                 found = np.exp(found) if name.startswith("log_") else found
-                moments = {"mean": mean, "variance": variance, "crps": functools.partial(crps, y=y)}
+                moments: dict[str, Callable[[Members], Array]] = {
+                    "mean": mean,
+                    "variance": variance,
+                    "crps": functools.partial(crps, y=y),
+                }
                 wanted = expected[name] if name in expected else moments[name](bare)
                 size = np.abs(wanted) + (spread if name in ("mean", "quantile") else 0)
                 same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
@@ -48,7 +54,7 @@ class _Bare(Modified):
     base: Family
 
     @property
-    def log_density(self) -> sympy.Expr:  # type: ignore[override]
+    def log_density(self) -> sympy.Expr:
         return self.base.log_density
 
     def form(self, name: str) -> sympy.Expr | None:

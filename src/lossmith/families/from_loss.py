@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import sympy
@@ -111,9 +111,9 @@ def _read(text: str, constants: Mapping[str, Any]) -> sympy.Expr:
 def _domains(loss: sympy.Expr) -> tuple[str, str]:
     """The likeliest support, and the domain of the prediction, from where the loss is a number."""
     ys, mus = np.array([-1.7, 0.3, 2.3]), np.array([-1.9, 0.4, 2.6])
-    exists: Any = np.isfinite(evaluate(loss, {Y: ys[:, None], MU: mus}))
+    exists = cast(Any, np.isfinite(evaluate(loss, {Y: ys[:, None], MU: mus})))
     support, prediction = (
-        "real" if found[0] else "positive" if found[2] else "unit" for found in (sum(exists.T), sum(exists))
+        "real" if found[0] else "positive" if found[2] else "unit" for found in (exists.any(axis=1), exists.any(axis=0))
     )
     return {"unit": "binary", "positive": "positive"}.get(
         prediction, support

@@ -238,6 +238,13 @@ def test_a_new_group_is_predicted_where_groups_are_random(rows, rng):
     assert "300 held-out rows" in str(ranking)
 
 
+def test_trees_that_only_tie_lose_to_a_formula(rows):
+    pytest.importorskip("lightgbm")
+    ranking = ls.compare("y ~ g", rows, ["gaussian", {"hypothesis": ls.Boosting()}], folds=2, **PLAIN)
+    assert ranking.table.tied.all()
+    assert ranking.verdict.startswith("Choose gaussian. ")
+
+
 def test_groups_stay_together_and_out_of_the_dot(rows, fitted):
     rows = rows[["y", "x"]].assign(site=np.arange(300) // 10)
     ranking = ls.compare("y ~ .", rows, "gaussian", group="site", **PLAIN)

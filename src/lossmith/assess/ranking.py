@@ -38,10 +38,11 @@ class Standing:
         return sum(len(predictors.names(k)) for k in predictors.spans)
 
     @property
-    def complexity(self) -> tuple[int, int, int]:
-        """Coefficients; then parameters, for hypotheses that have no coefficients; then links that are unusual."""
+    def complexity(self) -> tuple[float, int, int]:
+        """Coefficients, then parameters, then unusual links. Networks and trees count as more than any formula."""
         parameters = len(self.model.likelihood.free) + (self.candidate.spread == "modelled")
-        return self.coefficients, parameters, len(self.model.recipe.links)
+        size = math.inf if "hypothesis" in self.candidate.recipe.methods else self.coefficients
+        return size, parameters, len(self.model.recipe.links)
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,7 +70,6 @@ class _Window:
     The first half of `directions` gives a row's standard error if the model is right, and the second what that
     would be for noise of unit size. A window is `narrow` times the first, but at most `wide` times their ratio.
     Rows within `touching` of a kink are on it, and the share `placed` of them were put there by the fit.
-    `ratio` is about that of H to J, which is 1 if the model is right.
     """
 
     k: int
@@ -80,7 +79,6 @@ class _Window:
     narrow: float = 1.0
     wide: float = 1.0
     placed: float = 1.0
-    ratio: float = 1.0
 
     def scales(self, probe: Probe) -> tuple[Array, Array]:
         squares = probe.squared_moves(self.k, self.directions)
@@ -130,7 +128,7 @@ def _choose_window(
     wanted = _WINDOW * (count / size) ** (1 / 6)
     narrow = _solve(standard_errors, wanted, wide, 100 * count)
     placed = _EXCESS * min(1, size / (factor * tied)) if tied else 0
-    return _Window(k, switches, window.directions, window.touching, narrow, wide, placed, wanted / narrow)
+    return _Window(k, switches, window.directions, window.touching, narrow, wide, placed)
 
 
 def _solve(function: Callable[[float], float], wanted: float, guess: float, span: float) -> float:
@@ -181,7 +179,7 @@ def _sums(windows: Sequence[_Window], probe: Probe) -> tuple[Array, Array]:
         # A small level may have no row in any window. So influential rows get a little of the usual curvature.
         squares = np.nan_to_num(products[k, k][close], posinf=0)
         leverages = np.minimum(errors**2 * squares, 1)
-        slopes[k] += _INFLUENTIAL * leverages * squares * window.ratio
+        slopes[k] += _INFLUENTIAL * leverages * 2 * np.sqrt(squares) / (window.wide * np.where(noise > 0, noise, 1))
         if len(rows := np.flatnonzero(window.on_kink(near))):
             on, widest, places = near.take(rows), window.wide * noise[rows], close[rows]
             for b, slope in _slopes(on, loss[rows], k, widest).items():

@@ -95,7 +95,9 @@ def _paired(gaps: Array, weights: Array, units: Array | None) -> tuple[float, fl
         return math.nan, math.inf
     if not (largest := float(np.abs(gaps).max())):
         return 0.0, 0.0
-    sums, sizes, counts = gaps / largest, np.ones(len(gaps)), weights
+    sums: Array = gaps / largest
+    sizes: Array = np.ones(len(gaps))
+    counts = weights
     if units is not None:
         sums, sizes = np.bincount(units, weights * sums), np.bincount(units, weights)
         counts = np.ones(len(sums))

@@ -110,6 +110,15 @@ def test_a_mixture_and_its_membership(run, as_json):
     assert [round(row["component_2"]) for row in found] == [0, 1] * 20
 
 
+@pytest.mark.slow
+def test_boosted_trees(as_json):
+    pytest.importorskip("lightgbm")
+    found = as_json("fit", "rows.csv", "y ~ x + g", "--hypothesis=boosting", "--seed=0", "--save=model.json")
+    assert found["std_errors"] is None
+    predicted = [row["mean"] for row in as_json("predict", "model.json", "rows.csv")]
+    assert np.corrcoef(predicted, ROWS["y"])[0, 1] > 0.5
+
+
 def test_several_responses_have_a_column_each(run, as_json):
     run("fit", "rows.csv", "y + w ~ x", "--family", "multivariate_gaussian", "--save", "model.json")
     first = as_json("predict", "model.json", "rows.csv", "--keep=", "--quantiles=0.5")[0]

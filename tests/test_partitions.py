@@ -161,12 +161,10 @@ def test_a_bad_file_is_named(name, contents, message, memory, tmp_path):
 
 
 def test_what_needs_all_the_rows_is_refused_by_name_before_any_is_read(folder, monkeypatch):
-    class Forest:
-        pass
-
     monkeypatch.setattr(partitions.Streamed, "each", None)
-    with pytest.raises(ls.InputError, match="Forest needs all the rows in memory.*--memory"):
-        ls.fit("y ~ x", streamed(folder), hypothesis=Forest())
+    for hypothesis in (ls.MLP(), ls.Boosting()):
+        with pytest.raises(ls.InputError, match=f"{type(hypothesis).__name__}.* all the rows in memory"):
+            ls.fit("y ~ x", streamed(folder), hypothesis=hypothesis)
 
 
 @pytest.mark.parametrize(("size", "budget"), [("8GB", 8e9), ("1.5 MiB", 1.5 * 2**20), ("20k", 2e4), (4e9, 4e9)])

@@ -65,7 +65,10 @@ def test_files_from_earlier_releases_predict_as_they_did(path):
 def test_every_kind_predicts_identically_in_a_new_process_and_when_pickled(tmp_path):
     expected = {}
     for kind, make in MAKE["KINDS"].items():
-        fit = make()
+        try:
+            fit = make()
+        except ImportError:  # an extra that is not installed
+            continue
         fit.save(tmp_path / f"{kind}.json")
         expected[kind] = [predictions(fit, NEW), str(fit)]
         again = pickle.loads(pickle.dumps(fit))

@@ -72,6 +72,8 @@ KINDS = {
     "descent": lambda: fit("y ~ z", solver=ls.GradientDescent()),
     "adam": lambda: fit("y ~ z", solver=ls.Adam(steps=50)),
     "curve": lambda: fit("amount ~ a * exp(b * x)", "gamma", start={"a": 1, "b": 0.1}, bounds={"b": (0, None)}),
+    "network": lambda: fit("y ~ x + group", sigma="~ z", hypothesis=ls.MLP((3,), ensemble=2, epochs=3), seed=0),
+    "trees": lambda: fit("y ~ x + group", hypothesis=ls.Boosting(rounds=3, leaves=3), seed=0),
     "firth": lambda: fit("seen ~ z", "bernoulli", penalty="firth"),
     "smooths": lambda: fit("y ~ s(x, k=6) + re(group)"),
 }

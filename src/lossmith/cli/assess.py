@@ -7,6 +7,7 @@ from lossmith.cli.modelling import Curve, Penalised
 from lossmith.cli.options import (
     File,
     Formula,
+    Hypothesis,
     ModelFile,
     Parameters,
     Reading,
@@ -56,6 +57,7 @@ def compare(
     ] = None,
     versus: Annotated[list[str] | None, option("Model", "FORMULA", "Another formula to rank beside the first.")] = None,
     parameters: Parameters,
+    hypothesis: Hypothesis = None,
     rows: Rows,
     folds: Annotated[int | None, option("Scores", "COUNT", "Of the cross-validation; 5 if not given.")] = None,
     group: Annotated[str | None, option("Scores", "COLUMN", "Rows with the same value stay in one fold.")] = None,
@@ -74,7 +76,7 @@ def compare(
     from lossmith.tables.table import as_table
     from lossmith.tables.wanted import named_in
 
-    options = parameters.arguments() | curve.arguments() | given_only(penalty=penalised.chosen())
+    options = parameters.arguments() | curve.arguments() | given_only(penalty=penalised.chosen(), hypothesis=hypothesis)
     options |= given_only(folds=folds, group=group, time=time, seed=seed, level=level)
     table = as_table(reading.source(file), named_in(formula, versus, options, vars(rows)))
     formulas = [formula, *versus] if versus else formula

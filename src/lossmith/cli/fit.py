@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import lossmith as ls
 from lossmith.cli.holdout import Holdout, without_new_levels
 from lossmith.cli.modelling import Curve, Noise, Own, Penalised, Solving
-from lossmith.cli.options import File, Formula, Parameters, Reading, Rows, given_only, option, require_outputs
+from lossmith.cli.options import File, Formula, Hypothesis, Parameters, Reading, Rows, given_only, option, require_outputs
 from lossmith.cli.output import AsJson, show, show_json
 
 
@@ -15,6 +15,7 @@ def fit(
     *,
     noise: Noise,
     parameters: Parameters,
+    hypothesis: Hypothesis = None,
     seed: Annotated[int | None, option("Model", "NUMBER", "For all that is random, such as a split.", min=0)] = None,
     rows: Rows,
     errors: Annotated[str | None, option("Results", "KIND", "Standard errors: observed, robust, HC1 or HC3.")] = None,
@@ -37,6 +38,7 @@ def fit(
 
     family, options = noise.chosen(own), parameters.arguments() | curve.arguments()
     options |= given_only(link=noise.links(family), penalty=penalised.chosen(), solver=solving.chosen(), seed=seed)
+    options |= given_only(hypothesis=hypothesis)
     table = as_table(reading.source(file), named_in(formula, options, vars(rows), vars(holdout), cluster))
     training, test = holdout.split(table, seed)
     fitted = ls.fit(formula, training, family, **options | rows.arguments(table))

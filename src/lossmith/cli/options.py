@@ -30,6 +30,12 @@ _NOT_PARAMETERS = {
 }
 
 
+Hypothesis = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="mlp or boosting, in place of linear predictors.", rich_help_panel="Model"),
+]
+
+
 def option(panel: str, metavar: str, text: str, *names: str, **checks: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **checks)
 

@@ -13,7 +13,6 @@ from lossmith.errors import InputError
 from lossmith.model.inputs import Inputs, learn_sources
 from lossmith.model.recipe import Recipe
 from lossmith.tables.partitioned import Partitioned, Surveyed, Tally
-from lossmith.tables.partitions import needs_memory
 from lossmith.tables.table import Table
 
 
@@ -26,8 +25,6 @@ def complete_rows(recipe: Recipe, table: Table, columns: Sequence[str]) -> tuple
     unbounded = [str(recipe.sources[k.name]) for k in recipe.family.known if domain_named(k.domain).allows_infinity]
     usable = functools.partial(_usable, columns, unbounded, recipe.sources.get("weights"))
     if isinstance(table, Partitioned | Surveyed):
-        if "hypothesis" in recipe.methods:
-            raise needs_memory(type(recipe.methods["hypothesis"]).__name__)
         table = (table.whole if isinstance(table, Surveyed) else table).survey(columns, usable)
         tally = table.tally
     else:

@@ -59,7 +59,7 @@ def named_in(*arguments: object) -> Wanted:
 
 def _texts(value: object) -> list[str]:
     if isinstance(value, Mapping):
-        value = [item for key, item in value.items() if key not in ("family", "link", "penalty")]
+        value = [item for key, item in value.items() if key not in ("family", "link", "penalty", "hypothesis")]
     if isinstance(value, list | tuple):
         return [text for item in value for text in _texts(item)]
     return [value] if isinstance(value, str) else []

@@ -114,7 +114,7 @@ def test_a_mixture_and_its_membership(run, as_json):
 def test_boosted_trees(as_json):
     pytest.importorskip("lightgbm")
     found = as_json("fit", "rows.csv", "y ~ x + g", "--hypothesis=boosting", "--seed=0", "--save=model.json")
-    assert found["std_errors"] is None
+    assert "std_errors" not in found
     predicted = [row["mean"] for row in as_json("predict", "model.json", "rows.csv")]
     assert np.corrcoef(predicted, ROWS["y"])[0, 1] > 0.5
 

@@ -163,7 +163,7 @@ def test_a_bad_file_is_named(name, contents, message, memory, tmp_path):
 def test_what_needs_all_the_rows_is_refused_by_name_before_any_is_read(folder, monkeypatch):
     monkeypatch.setattr(partitions.Streamed, "each", None)
     for hypothesis in (ls.MLP(), ls.Boosting()):
-        with pytest.raises(ls.InputError, match=f"{type(hypothesis).__name__}.* all the rows in memory"):
+        with pytest.raises(ls.InputError, match="network or boosted trees needs all the rows in memory"):
             ls.fit("y ~ x", streamed(folder), hypothesis=hypothesis)
 
 

@@ -5,7 +5,17 @@ from typing import Annotated, Any
 import lossmith as ls
 from lossmith.cli.holdout import Holdout, without_new_levels
 from lossmith.cli.modelling import Curve, Noise, Own, Penalised, Solving
-from lossmith.cli.options import File, Formula, Hypothesis, Parameters, Reading, Rows, given_only, option, require_outputs
+from lossmith.cli.options import (
+    File,
+    Formula,
+    Hypothesis,
+    Parameters,
+    Reading,
+    Rows,
+    given_only,
+    option,
+    require_outputs,
+)
 from lossmith.cli.output import AsJson, show, show_json
 
 
@@ -66,13 +76,17 @@ def _described(fitted: "ls.Fit") -> dict[str, Any]:
     from lossmith.hypotheses.additive import AdditivePredictors
 
     model = fitted.model
-    has_smooths = isinstance(model.predictors, AdditivePredictors)
-    return {
+    described = {
         "formula": model.recipe.formula,
         "family": fitted.family.name,
         "loss": fitted.derivation.headline,
         "rows": model.rows,
         "log_likelihood": fitted.log_likelihood,
+        "notes": fitted.notes,
+    }
+    if "hypothesis" in model.recipe.methods:  # which has no coefficients to show or to count
+        return described
+    described |= {
         "aic": fitted.aic,
         "bic": fitted.bic,
         "degrees_of_freedom": model.degrees_of_freedom,
@@ -80,5 +94,7 @@ def _described(fitted: "ls.Fit") -> dict[str, Any]:
         "std_errors": fitted.std_errors() if model.uncertainty else None,
         "errors": model.uncertainty.method if model.uncertainty else None,
         "table": fitted.table().reset_index().to_dict("records"),
-        "notes": fitted.notes,
-    } | ({"smooths": fitted.smooths().reset_index().to_dict("records")} if has_smooths else {})
+    }
+    if isinstance(model.predictors, AdditivePredictors):
+        described["smooths"] = fitted.smooths().reset_index().to_dict("records")
+    return described

@@ -27,7 +27,7 @@ def written(rows, folder):
     return ls.File(folder / "*.parquet", memory="1MB")
 
 
-@pytest.fixture(scope="module", params=["files", "dask"])
+@pytest.fixture(scope="module", params=["files", pytest.param("dask", marks=pytest.mark.slow)])
 def source(request, rows, tmp_path_factory):
     if request.param == "dask":
         return pytest.importorskip("dask.dataframe").from_pandas(rows, npartitions=3)
@@ -51,6 +51,7 @@ def test_sandwich_errors(fits, choice):
     assert streamed == pytest.approx(whole, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_profiles_and_tests(fits, rows, source):
     streamed, whole = (fit.coefficient_intervals(method="profile", only="z")["mu"]["z"] for fit in fits)
     assert_allclose(streamed, whole, atol=1e-7)

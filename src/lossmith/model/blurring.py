@@ -89,7 +89,7 @@ class _Average:
             self.fitted.family.domain.lower == 0,
         )
         gaps = np.array([normal_score(self.of(Distribution.cdf, rows, end)) - target for end in ends])
-        found, last = np.where(gaps[0] >= 0, *ends), np.full(len(rows), -1)
+        found, last = np.where(gaps[0] >= 0, ends[0], ends[1]), np.full(len(rows), -1)
         rows = np.flatnonzero((gaps[0] < 0) & (gaps[1] > 0) & np.isfinite(ends).all(axis=0))
         for _ in range(100):
             if not len(rows := rows[ends[1, rows] - ends[0, rows] > 4 * np.spacing(np.abs(found[rows]))]):

@@ -115,9 +115,9 @@ def _same_rows(smaller: Model, larger: Model) -> tuple[Batch, Batch]:
         first, second = (table.positions for table in tables)
         same = first is None or second is None or np.array_equal(first, second)
         small, large = (model.require_training(_PURPOSE).setup.problem.batches.first for model in models)
-    weights = (np.ones(batch.rows) if batch.weights is None else batch.weights for batch in (small, large))
+    weights = [np.ones(batch.rows) if batch.weights is None else batch.weights for batch in (small, large)]
     symbols = [[symbol.name for symbol in model.family.data_symbols] for model in models]
-    same = same and np.array_equal(*weights) and symbols[0] == symbols[1]
+    same = same and np.array_equal(weights[0], weights[1]) and symbols[0] == symbols[1]
     if not (same and all(map(np.array_equal, small.data, large.data))):
         raise InputError(
             "The fits differ in their rows, responses, weights or censoring, so their likelihoods do not compare. "

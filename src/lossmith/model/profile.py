@@ -61,7 +61,7 @@ def _chosen(model: Model, only: str | Iterable[str] | None) -> list[tuple[int, s
     wanted = set(known if only is None else [only] if isinstance(only, str) else only)
     for word in wanted.difference(known):
         raise unknown("parameter or coefficient", word, known)
-    return [(j, *pair) for j, pair in enumerate(pairs) if wanted.intersection(pair)]
+    return [(j, parameter, name) for j, (parameter, name) in enumerate(pairs) if wanted & {parameter, name}]
 
 
 def _end(refits: Refits, j: int, error: float, side: int, cutoff: float) -> float:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -86,7 +87,7 @@ class Estimate:
     @cached_property
     def lost(self) -> dict[int, Array]:
         """The rows in which each predictor is at a boundary, or otherwise has no standard error."""
-        lost = {}
+        lost: dict[int, Any] = {}
         for k, (span, design) in self.jacobians.items():
             undetermined = self.uncertainty.undetermined[span]
             if not undetermined.any():

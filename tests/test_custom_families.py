@@ -37,7 +37,9 @@ def test_a_typed_family_keeps_the_contract_and_saves(gumbel, rng, tmp_path):
     testing.check_family(gumbel, skip=["compiled"])
     fit = ls.fit_distribution(rng.gumbel(size=50), gumbel)
     fit.save(tmp_path / "model.json")
-    assert ls.load(tmp_path / "model.json").distribution({"y": [0]}).quantile(0.9) == fit.distribution().quantile(0.9)[0]
+    assert (
+        ls.load(tmp_path / "model.json").distribution({"y": [0]}).quantile(0.9) == fit.distribution().quantile(0.9)[0]
+    )
 
 
 def test_a_python_function_declares_a_family(rng):

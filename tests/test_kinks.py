@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import lossmith as ls
 from lossmith.families.family import declare, parameter
-from lossmith.model.kinks import find_corners, rounded
+from lossmith.model.kinks.corners import find_corners, rounded
 from lossmith.model.optimise import optimise, optimise_penalised, optimise_within
 from lossmith.tables.batches import Batches
 

@@ -18,8 +18,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lossmith as ls
 from lossmith.families.family import Declared
 from lossmith.families.registry import registered_families
-from lossmith.model import soundness, storage
-from lossmith.model.codec import decode, encode, field_types
+from lossmith.model.storage import file as storage
+from lossmith.model.storage import soundness
+from lossmith.model.storage.codec import decode, encode, field_types
 from lossmith.records import RECORDS
 from lossmith.writing import replacing
 

@@ -9,9 +9,9 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.family import Family
-from lossmith.model.boosting_fitting import newton_terms
 from lossmith.model.distribution import Distribution
-from lossmith.model.flexible_setup import RowDerivatives, row_derivatives, set_up_flexible
+from lossmith.model.flexible.setup import RowDerivatives, row_derivatives, set_up_flexible
+from lossmith.model.flexible.trees import newton_terms
 from lossmith.model.problem import prepare
 from lossmith.model.recipe import make_recipe
 from lossmith.tables.table import as_table

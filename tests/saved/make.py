@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import lossmith as ls
-from lossmith.model.storage import FORMAT
+from lossmith.model.storage.file import FORMAT
 
 FOLDER = Path(__file__).with_name(f"format{FORMAT}")
 GUMBEL = "-log(sigma) - (y - mu)/sigma - exp(-(y - mu)/sigma)"

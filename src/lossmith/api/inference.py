@@ -10,14 +10,14 @@ import pandas as pd
 from lossmith.api.base import FitBase
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
-from lossmith.model.bands import confidence_band
-from lossmith.model.bootstrap import Bootstrap, bootstrap
-from lossmith.model.covariance import covariance_table, with_errors
 from lossmith.model.fitted import ByParameter
-from lossmith.model.prediction import prediction_interval
-from lossmith.model.profile import Intervals, profile_intervals, wald_intervals
-from lossmith.model.propagation import require_uncertainty
-from lossmith.model.ratio_tests import RatioTest, ratio_test, term_tests
+from lossmith.model.inference.bands import confidence_band
+from lossmith.model.inference.bootstrap import Bootstrap, bootstrap
+from lossmith.model.inference.covariance import covariance_table, with_errors
+from lossmith.model.inference.prediction import prediction_interval
+from lossmith.model.inference.profile import Intervals, profile_intervals, wald_intervals
+from lossmith.model.inference.propagation import require_uncertainty
+from lossmith.model.inference.ratio_tests import RatioTest, ratio_test, term_tests
 
 
 class InferenceMethods(FitBase):

@@ -20,9 +20,9 @@ from lossmith.families.nll import nll
 from lossmith.families.penalties import ElasticNet, Lasso, Ridge
 from lossmith.families.registry import hurdle, zero_inflated
 from lossmith.hypotheses.flexible import MLP, Boosting, JaxFunction
-from lossmith.model.bootstrap import Bootstrap
 from lossmith.model.distribution import Distribution
-from lossmith.model.ratio_tests import RatioTest
+from lossmith.model.inference.bootstrap import Bootstrap
+from lossmith.model.inference.ratio_tests import RatioTest
 from lossmith.solvers.descent import Adam, GradientDescent
 from lossmith.solvers.history import History
 from lossmith.tables.files import File

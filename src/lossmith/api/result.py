@@ -16,9 +16,9 @@ from lossmith.api.unsupervised import UnsupervisedMethods
 from lossmith.arrays import Array
 from lossmith.families.derivation import Derivation
 from lossmith.families.family import Family
-from lossmith.model.covariance import with_errors
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import ByParameter
+from lossmith.model.inference.covariance import with_errors
 from lossmith.model.summary import Summary, coefficient_table, summarise
 from lossmith.solvers.history import History
 

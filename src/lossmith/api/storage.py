@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from lossmith.api.base import FitBase
-from lossmith.model.storage import load_model, save_model
+from lossmith.model.storage.file import load_model, save_model
 
 if TYPE_CHECKING:
     from lossmith.api.result import Fit

@@ -21,7 +21,7 @@ from lossmith.families.registry import family_named
 from lossmith.hypotheses.features import Factor, Scalar
 from lossmith.hypotheses.formula import Source, Terms, responses_of, terms_of
 from lossmith.hypotheses.learning import columns_used, learn
-from lossmith.model.curve_problem import plain_formula
+from lossmith.model.curves.problem import plain_formula
 from lossmith.model.inputs import source_of
 from lossmith.model.recipe import METHOD_OPTIONS, Recipe, given_name, make_recipe
 from lossmith.tables.partitioned import Partitioned, Tally

@@ -42,7 +42,7 @@ def fit(
 ) -> None:
     """Fit a model, and print the assumption, the loss that it implies and the coefficients."""
     require_outputs([save, report], file)
-    from lossmith.model.covariance import with_errors
+    from lossmith.model.inference.covariance import with_errors
     from lossmith.tables.table import as_table
     from lossmith.tables.wanted import named_in
 

@@ -19,14 +19,14 @@ from lossmith.hypotheses.linear import Linear
 from lossmith.model.assembly import assemble, model_at, usual_uncertainty
 from lossmith.model.diagnosis import last_iterate
 from lossmith.model.fitted import Model, Uncertainty
-from lossmith.model.kink_information import spread_directions
-from lossmith.model.kinks import is_kinked
+from lossmith.model.inference.revisit import only_batch
+from lossmith.model.kinks.corners import is_kinked
+from lossmith.model.kinks.information import spread_directions
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.optimise import optimise
 from lossmith.model.problem import Batch, Problem, complete_rows, encode
-from lossmith.model.revisit import only_batch
 from lossmith.model.setup import Setup, set_up
-from lossmith.model.starts import start_values
+from lossmith.model.starts.values import start_values
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.descent import Descent, Run, descend
 from lossmith.solvers.newton import DRIFTING

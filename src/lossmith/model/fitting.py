@@ -11,23 +11,23 @@ from lossmith.errors import InputError
 from lossmith.families.mixture import Mixture
 from lossmith.families.modifiers import underlying
 from lossmith.model.assembly import model_at
-from lossmith.model.curve_fitting import fit_curve_problem
-from lossmith.model.curve_problem import prepare_curve
-from lossmith.model.descent_fitting import fit_by_descent
-from lossmith.model.firth import fit_firth
 from lossmith.model.censored_limits import refuse_one_sided
+from lossmith.model.curves.fitting import fit_curve_problem
+from lossmith.model.curves.problem import prepare_curve
+from lossmith.model.descent_fitting import fit_by_descent
 from lossmith.model.fitted import Model
-from lossmith.model.flexible_fitting import fit_flexible
+from lossmith.model.flexible.fitting import fit_flexible
 from lossmith.model.location import by_least_squares
-from lossmith.model.mixture_fitting import fit_mixture
+from lossmith.model.mixtures.fitting import fit_mixture
 from lossmith.model.optimise import optimise
-from lossmith.model.penalised import fit_penalised
+from lossmith.model.penalties.firth import fit_firth
+from lossmith.model.penalties.fitting import fit_penalised
 from lossmith.model.problem import Batch, Problem, prepare
 from lossmith.model.progress import progress
 from lossmith.model.recipe import Recipe
 from lossmith.model.setup import Setup, set_up
-from lossmith.model.smoothing import fit_smooths
-from lossmith.model.starts import start_values
+from lossmith.model.smooths.fitting import fit_smooths
+from lossmith.model.starts.values import start_values
 from lossmith.tables.partitioned import Partitioned
 from lossmith.tables.partitions import needs_memory
 from lossmith.tables.table import Table

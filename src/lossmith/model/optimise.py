@@ -13,9 +13,9 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.hypotheses.curve import Curved
-from lossmith.model import kink_fitting
-from lossmith.model.kink_information import information, sandwich_parts
-from lossmith.model.kinks import find_corners
+from lossmith.model.kinks import fitting as kink_fitting
+from lossmith.model.kinks.corners import find_corners
+from lossmith.model.kinks.information import information, sandwich_parts
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.solvers import bounded, newton
 from lossmith.solvers.curvature import Curvature

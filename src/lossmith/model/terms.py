@@ -17,7 +17,7 @@ from lossmith.hypotheses.features import Arithmetic, Plain, Scalar
 from lossmith.hypotheses.path import Path, PenalisedPredictors
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model.fitted import Model
-from lossmith.model.propagation import critical_value, require_uncertainty
+from lossmith.model.inference.propagation import critical_value, require_uncertainty
 
 _MAX_POINTS = 1_000
 _CHOSEN_BY = {"cv": "cross-validation", "1se": "the one-standard-error rule", "aic": "AIC", "bic": "BIC"}

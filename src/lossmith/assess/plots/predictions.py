@@ -27,8 +27,8 @@ from lossmith.assess.plots.canvas import (
     whiskers,
 )
 from lossmith.errors import unknown
-from lossmith.model.bands import confidence_band
 from lossmith.model.distribution import Distribution
+from lossmith.model.inference.bands import confidence_band
 
 _POINTS, _MOST_DOTS = 200, 1_500
 _FAN = {0.98: 0.12, 0.9: 0.17, 0.5: 0.27}  # the level of each band, and its opacity

@@ -1,0 +1,1 @@
+"""Training networks and boosted trees."""

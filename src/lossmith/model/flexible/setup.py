@@ -1,0 +1,208 @@
+"""What networks and trees share: scaled columns, a start at the constant model, and the model at the end."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.families.family import Family
+from lossmith.families.likelihood import Likelihood
+from lossmith.families.mixture import Mixture
+from lossmith.families.modifiers import Censored, Truncated
+from lossmith.hypotheses.design import Design, Ones
+from lossmith.hypotheses.encoder import Encoder, Product
+from lossmith.hypotheses.learned import LearnedPredictors, Learner, Scaled
+from lossmith.hypotheses.scaling import first_row, power_sums
+from lossmith.kernels.kernel import COMPILED_FROM_ROWS, MAX_CHUNK_ROWS, kernel_for
+from lossmith.model.fitted import Model, Training
+from lossmith.model.optimise import optimise
+from lossmith.model.problem import Batch, Problem
+from lossmith.model.setup import Setup, set_up
+from lossmith.model.starts.values import start_values
+from lossmith.solvers.history import History
+from lossmith.tables.batches import Batches
+from lossmith.threads import chunks
+
+MAX_CELLS = 1_000_000_000
+# A shape that the constant model sends far off, such as nu, would start on a plateau.
+_FARTHEST_SHAPE = 2.0
+
+
+@dataclass(frozen=True)
+class RowDerivatives:
+    """A line per predictor in `slopes` and `bends` (its own second derivative), all weighted. A held one's are 0."""
+
+    losses: Array
+    slopes: Array
+    bends: Array
+
+
+def row_derivatives(
+    likelihood: Likelihood, data: Sequence[Array], weights: Array | None, predictors: Array, order: int = 2
+) -> RowDerivatives:
+    """At predictors that are given as numbers, a line for each."""
+    rows = predictors.shape[1]
+    kernel = kernel_for(likelihood, likelihood.fixed, order, rows >= COMPILED_FROM_ROWS)
+    sheet, found = (
+        kernel.sheet(min(rows, MAX_CHUNK_ROWS)),
+        RowDerivatives(np.empty(rows), *np.zeros((2, *predictors.shape))),
+    )
+    for part in chunks(slice(0, rows), MAX_CHUNK_ROWS):
+        count = part.stop - part.start
+        sheet.data[:, :count], sheet.predictors[:, :count] = [values[part] for values in data], predictors[:, part]
+        sheet.weights[:count] = 1 if weights is None else weights[part]
+        kernel.run(sheet, count)
+        found.losses[part] = sheet.loss[:count]
+        for k, line in zip(likelihood.free, sheet.gradient, strict=False):
+            found.slopes[k, part] = line[:count]
+        for (a, b), line in zip(kernel.pairs, sheet.hessian, strict=True):
+            if a == b:
+                found.bends[a, part] = line[:count]
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Flexible:
+    """A learner's outputs count from `start`, the constant model, in `units` in which 1 is sizeable."""
+
+    problem: Problem
+    constant: Setup
+    batch: Batch
+    start: Array
+
+    @cached_property
+    def weights(self) -> Array:
+        """With a mean of 1."""
+        return (
+            np.ones(self.batch.rows) if self.batch.weights is None else self.batch.weights / self.batch.weights.mean()
+        )
+
+    @cached_property
+    def base(self) -> Array:
+        """The predictors of each row before anything is learned, a line for each."""
+        base = np.repeat(self.start[:, None], self.batch.rows, axis=1)
+        base[0] += 0 if self.batch.offset is None else self.batch.offset
+        return base
+
+    @cached_property
+    def units(self) -> Array:
+        likelihood = self.problem.likelihood
+        slopes = row_derivatives(likelihood, self.batch.data, None, self.base, order=1).slopes
+        spreads = np.sqrt(slopes**2 @ self.weights / self.batch.rows)
+        return 1 / np.where(np.array(likelihood.unit_free) | ~(spreads > 0), 1, spreads)
+
+    @cached_property
+    def is_first(self) -> Array:
+        """Which predictors belong to the main formula. They are learned before the others are let vary."""
+        parameters = self.problem.family.parameters
+        return np.array([p.option == parameters[0].option for p in parameters])
+
+    @cached_property
+    def outputs(self) -> list[list[int]]:
+        """The predictors of each design."""
+        return [
+            [k for k, used in enumerate(self.problem.slots) if used == slot] for slot in range(len(self.batch.designs))
+        ]
+
+    def scaled(self, slot: int, standardise: bool = True) -> tuple[Scaled, Array]:
+        """The columns of a design that vary, and their matrix."""
+        design, encoder = self.batch.designs[slot], self.problem.encoders[slot]
+        if design.rows * design.size > MAX_CELLS:
+            raise InputError(
+                f"The formula gives {design.size:,} columns for {design.rows:,} rows; a network or trees take at most "
+                f"{MAX_CELLS:,} values. Merge rare levels, or use fewer rows."
+            )
+        origin = first_row(design)
+        mean, square = power_sums(design, self.weights, origin) / design.rows
+        spread = np.sqrt(np.maximum(square - mean**2, 0))
+        named = np.array([name != "Intercept" for name in encoder.names], dtype=bool)
+        used = np.flatnonzero(named & (spread > 0) if standardise else named)
+        # A rare level over its tiny spread would dwarf every other input.
+        numeric = ~encoder.is_level[used] & standardise
+        scaled = Scaled(encoder, used, np.where(numeric, (origin + mean)[used], 0), np.where(numeric, spread[used], 1))
+        matrix = np.empty((design.rows, len(used)), np.float32 if standardise else float)
+        for rows, piece in scaled.pieces(design, slice(0, design.rows)):
+            matrix[rows] = piece
+        return scaled, matrix
+
+    def held_out(self, members: int, share: float, random: np.random.Generator) -> Array:
+        """A mask of the rows for each member. They overlap only once all rows have had a turn."""
+        rows = self.batch.rows
+        if rows < 20:
+            raise InputError(f"There are {rows} rows, too few to hold any out. Use a linear hypothesis.")
+        count, order = min(max(math.ceil(share * rows), 2), rows - 2), random.permutation(rows)
+        masks = np.zeros((members, rows), dtype=bool)
+        for member, mask in enumerate(masks):
+            mask[order.take(member * count + np.arange(count), mode="wrap")] = True
+        return masks
+
+    def model(self, predictors: LearnedPredictors, history: History, notes: Sequence[str] = ()) -> Model:
+        problem, members = self.problem, len(predictors.members)
+        likelihood, held = problem.likelihood, problem.held
+        if members > 1:
+            odds = members - 1
+            links, fixed = likelihood.link_names * members + ("identity",) * odds, likelihood.fixed * members
+            likelihood = Likelihood(mixed(likelihood.family, members), links, fixed + (True,) * odds)
+            held = held * members + (1.0,) * odds
+        model = Model(
+            problem.recipe,
+            likelihood,
+            problem.inputs,
+            held,
+            predictors,
+            math.nan,
+            self.batch.rows,
+            self.batch.weight,
+            math.nan,
+            None,
+            history,
+            (*problem.notes, *notes),
+            Training(self.constant, self.start),
+        )
+        values = np.array([np.broadcast_to(line, self.batch.rows) for line in model.predictor_values(problem.table)])
+        losses = row_derivatives(likelihood, self.batch.data, self.batch.weights, values, order=0).losses
+        return dataclasses.replace(model, log_likelihood=-float(losses.sum()))
+
+    def predictors(
+        self, designs: Sequence[Scaled], members: Sequence[Sequence[Learner]], about: str
+    ) -> LearnedPredictors:
+        learners = tuple(map(tuple, members))
+        return LearnedPredictors(tuple(designs), self.problem.slots, self.start, self.units, learners, about)
+
+
+def mixed(family: Family, members: int) -> Family:
+    if isinstance(family, Censored | Truncated):
+        return dataclasses.replace(family, base=mixed(family.base, members))
+    return Mixture(family, members)
+
+
+def set_up_flexible(problem: Problem) -> Flexible:
+    problem.refuse_smooths()
+    if others := problem.recipe.methods.keys() & {"solver", "penalty", "start"}:
+        raise InputError(f"A network or trees are trained in their own way. Leave out {' and '.join(sorted(others))}.")
+    if problem.likelihood.feasible.free_symbols:
+        raise InputError("A network or trees could leave the range that this link allows. Use the default link.")
+    (batch,) = problem.batches.batches
+    ones = Design((Ones(batch.rows),), np.arange(1), batch.rows)
+    level = dataclasses.replace(
+        problem,
+        slots=tuple(None if slot is None else 0 for slot in problem.slots),
+        encoders=(Encoder((Product(()),)),),
+        batches=Batches([dataclasses.replace(batch, designs=(ones,))]),
+    )
+    setup = set_up(level)
+    rough = start_values(setup.pilot)
+    best = optimise(setup.objective, rough, setup.pilot)
+    start = np.array([0.0 if value is None else value for value in problem.held])
+    for place, k in enumerate(problem.likelihood.free):
+        start[k] = best.point[place] if best.succeeded else rough[place]
+        if k > 0 and problem.likelihood.unit_free[k] and problem.family.support != "classes":
+            start[k] = np.clip(start[k], rough[place] - _FARTHEST_SHAPE, rough[place] + _FARTHEST_SHAPE)
+    return Flexible(problem, setup, batch, start)

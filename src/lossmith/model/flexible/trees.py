@@ -1,0 +1,227 @@
+"""Boosted trees for every parameter, grown by LightGBM from the family's own derivatives.
+
+Trees fit their training rows too well, so a spread learned from those residuals collapses. Several models are therefore
+grown side by side, each without one fold, and the further parameters see each row's first parameter as the model that
+never met it predicts it. They stay constant until the first parameter has stopped improving; then all go on at once.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.errors import ConvergenceError
+from lossmith.extras import require
+from lossmith.hypotheses.flexible import Boosting
+from lossmith.hypotheses.learned import Forest
+from lossmith.model.fitted import Model
+from lossmith.model.flexible.setup import Flexible, RowDerivatives, row_derivatives
+from lossmith.model.progress import report
+from lossmith.solvers.history import History
+from lossmith.threads import thread_count
+
+_ONE_FOLD_FROM_ROWS, _THREADS_FROM_ROWS = 20_000, 20_000
+# A spread or a shape is far noisier to learn than a mean, so its trees are smaller.
+_FURTHER_LEAVES, _FURTHER_LEAF_ROWS = 8, 20
+# The most that a leaf, before the learning rate, or a constant moves a predictor in one round, in its units.
+_LONGEST_LEAF, _LONGEST_SHIFT = 4.0, 0.5
+_PROGRESS = 1e-5
+
+
+def newton_terms(found: RowDerivatives, k: int, weights: Array, unit: float) -> tuple[Array, Array]:
+    """Predictor k's gradient and Hessian as a booster needs them: in its `unit`, the Hessian positive and about 1.
+
+    A booster never splits where the Hessian is tiny, as it is for a response in large units.
+    """
+    slopes, bends = (
+        np.nan_to_num(found.slopes[k], posinf=0, neginf=0),
+        np.nan_to_num(found.bends[k], posinf=0, neginf=0),
+    )
+    typical = np.abs(bends).sum() / weights.sum()
+    if typical > 0:
+        bends = np.maximum(bends, 0) + 0.1 * typical * weights
+    else:  # a kinked loss has no curvature by row
+        bends = weights * (
+            float(slopes**2 @ np.divide(1, weights, where=weights > 0, out=0 * weights)) / weights.sum() or 1
+        )
+    mean = bends.sum() / np.count_nonzero(weights)
+    return slopes / (mean * unit), bends / mean
+
+
+class _Grower:
+    """The trees of one predictor in one fold's model."""
+
+    def __init__(self, lightgbm: Any, dataset: Any, settings: dict[str, Any]) -> None:
+        self.booster = lightgbm.Booster(settings, dataset)
+
+    def grow(self, gradient: Array, hessian: Array) -> Array:
+        """Add a tree, and return the sum of all so far for every row."""
+        self.booster.update(fobj=lambda *_: (gradient, hessian))
+        sums = []
+        self.booster.eval_train(lambda scores, _: sums.append(scores) or [])  # type: ignore[func-returns-value]
+        return sums[0]
+
+
+def fit_boosting(flexible: Flexible, settings: Boosting, random: np.random.Generator) -> Model:
+    designs, matrices = zip(*map(flexible.scaled, range(len(flexible.outputs))), strict=True)
+    folds = settings.folds or (5 if flexible.batch.rows <= _ONE_FOLD_FROM_ROWS else 1)
+    run = _Run(flexible, settings, matrices, flexible.held_out(folds, 1 / folds if folds > 1 else 0.1, random), random)
+    run.phase([k for k in run.growers if flexible.is_first[k]])
+    if not flexible.is_first[list(run.growers)].all():
+        run.phase(list(run.growers))
+    forests = [run.forest(own) for own in flexible.outputs]
+    about = f"{sum(len(forest.roots) for forest in forests):,} boosted trees"
+    trained, tested = zip(*run.losses, strict=True)
+    history = History(trained, tuple(range(len(trained))), tested, int(np.nanargmin(tested)))
+    unfinished = f"The held-out loss was still falling after {settings.rounds:,} rounds. Raise rounds or learning_rate."
+    return flexible.model(flexible.predictors(designs, [forests], about), history, [unfinished] if run.ran_out else [])
+
+
+class _Run:
+    """`sums` are the trees' outputs by fold, predictor and row, and `shifts` the constants added to them."""
+
+    def __init__(
+        self,
+        flexible: Flexible,
+        settings: Boosting,
+        matrices: tuple[Array, ...],
+        held: Array,
+        random: np.random.Generator,
+    ) -> None:
+        self.flexible, self.settings, self.held, self.matrices, self.random = flexible, settings, held, matrices, random
+        self.lightgbm = require("lightgbm", "boosting", "Boosting")
+        self.sums, self.shifts = np.zeros((len(held), *flexible.base.shape)), np.zeros(len(flexible.start))
+        self.is_held, self.fold_of = held.any(axis=0), held.argmax(axis=0)
+        self.datasets: dict[tuple[int, bool], Any] = {}
+        self.slots = {k: slot for slot, own in enumerate(flexible.outputs) for k in own if matrices[slot].shape[1]}
+        self.growers: dict[int, list[_Grower]] = {k: [] for k in sorted(self.slots)}
+        self.trees: dict[int, list[dict[str, Array]]] = {k: [] for k in self.slots}
+        self.losses: list[tuple[float, float]] = []
+        self.ran_out = False
+
+    def phase(self, growing: list[int]) -> None:
+        """Grow trees for these predictors until the held-out loss stops falling, and keep those up to its lowest."""
+        self.growers |= {k: [self._grower(k) for _ in self.held] for k in growing}
+        earlier, record, since = self.sums.copy(), math.inf, 0
+        best = (math.inf, dict.fromkeys(growing, [0] * len(self.held)), earlier, self.shifts)
+        for _ in range(self.settings.rounds + 1):
+            honest = self._shift_constants()
+            tested = float(honest.losses[self.is_held].sum() / self.flexible.weights[self.is_held].sum())
+            if tested < best[0]:
+                counts = {k: [grower.booster.num_trees() for grower in self.growers[k]] for k in growing}
+                best = (tested, counts, self.sums.copy(), self.shifts)
+            record, since = (tested, 0) if tested < record - _PROGRESS else (record, since + 1)
+            if since >= self.settings.patience:
+                break
+            trained = self._grow(growing, earlier)
+            self.losses.append((trained, tested))
+            report(f"round {len(self.losses)}, held-out loss {tested:.5g}")
+        if best[0] == math.inf:
+            raise ConvergenceError("The loss is not finite on the held-out rows. Try another family, or a linear fit.")
+        self.ran_out, (_, counts, self.sums, self.shifts) = since < self.settings.patience, best
+        for k in growing:
+            for grower, count in zip(self.growers[k], counts[k], strict=True):
+                self.trees[k] += _trees_in(grower.booster.model_to_string(num_iteration=count)) if count else []
+
+    def _derivatives(self, sums: Array) -> RowDerivatives:
+        flexible = self.flexible
+        predictors = flexible.base + flexible.units[:, None] * (sums + self.shifts[:, None])
+        return row_derivatives(flexible.problem.likelihood, flexible.batch.data, flexible.weights, predictors)
+
+    @property
+    def _unseen(self) -> Array:
+        """Each row's outputs from the fold that held it out; with one fold, most rows have only those that saw it."""
+        return self.sums[self.fold_of, :, np.arange(len(self.fold_of))].T
+
+    def _shift_constants(self) -> RowDerivatives:
+        """One Newton step on the held-out rows for the level of each further parameter, and of any without trees."""
+        flexible, found = self.flexible, self._derivatives(self._unseen)
+        steps = np.zeros(len(self.shifts))
+        for k in flexible.problem.likelihood.free:
+            if not (flexible.is_first[k] and k in self.slots):
+                gradient, hessian = newton_terms(found, k, flexible.weights, flexible.units[k])
+                steps[k] = -gradient[self.is_held].sum() / hessian[self.is_held].sum()
+        if not steps.any():
+            return found
+        # The further parameters pull on each other, so together they take only one step's worth.
+        self.shifts = self.shifts + np.clip(steps / np.count_nonzero(steps), -_LONGEST_SHIFT, _LONGEST_SHIFT)
+        return self._derivatives(self._unseen)
+
+    def _grow(self, growing: list[int], earlier: Array) -> float:
+        """One tree more for each fold and predictor. Returns the training loss before it."""
+        flexible, unseen, losses = self.flexible, self._unseen, []
+        for fold, held in enumerate(self.held):
+            own = honest = self._derivatives(self.sums[fold])
+            if len(self.held) > 1 and not flexible.is_first[growing].all():
+                honest = self._derivatives(np.where(flexible.is_first[:, None], unseen, self.sums[fold]))
+            losses.append(own.losses[~held].sum() / flexible.weights[~held].sum())
+            for k in growing:
+                gradient, hessian = newton_terms(
+                    own if flexible.is_first[k] else honest, k, flexible.weights, flexible.units[k]
+                )
+                if not flexible.is_first[k]:  # its level is left to the held-out rows
+                    gradient -= hessian * (gradient[~held].sum() / hessian[~held].sum())
+                # Held-out rows stay in the data with no say, so that LightGBM keeps their outputs up to date too.
+                self.sums[fold, k] = earlier[fold, k] + self.growers[k][fold].grow(gradient * ~held, hessian * ~held)
+        return float(np.mean(losses))
+
+    def _grower(self, k: int) -> _Grower:
+        settings, rows, is_first = self.settings, self.flexible.batch.rows, bool(self.flexible.is_first[k])
+        least = settings.least_leaf_rows or int(np.clip(rows / 400, 2, 50))
+        shared = {
+            "objective": "none",
+            "verbosity": -1,
+            "num_threads": thread_count() if rows >= _THREADS_FROM_ROWS else 1,
+            "deterministic": True,
+            "force_col_wise": True,
+            "feature_pre_filter": False,
+            "use_missing": False,
+            "min_data_in_bin": 1,
+        }
+        key = (self.slots[k], is_first)
+        if key not in self.datasets:
+            self.datasets[key] = self.lightgbm.Dataset(self.matrices[key[0]], np.zeros(rows), params=shared)
+        tree = {
+            "learning_rate": settings.learning_rate,
+            "num_leaves": settings.leaves if is_first else min(settings.leaves, _FURTHER_LEAVES),
+            "min_data_in_leaf": least if is_first else max(least, _FURTHER_LEAF_ROWS),
+            "lambda_l2": 1.0,
+            "max_delta_step": _LONGEST_LEAF if self.flexible.problem.likelihood.unit_free[k] else 0,
+            "feature_fraction_bynode": 0.7,
+            "seed": int(self.random.integers(2**31)),
+        }
+        return _Grower(self.lightgbm, self.datasets[key], shared | tree)
+
+    def forest(self, own: list[int]) -> Forest:
+        """The mean over folds of the trees of these predictors."""
+        trees = [(place, tree) for place, k in enumerate(own) for tree in self.trees.get(k, [])]
+        nodes, leaves, roots, children = 0, 0, [], [np.zeros((0, 2), np.int64)]
+        for _, tree in trees:
+            links = np.column_stack([tree["left_child"], tree["right_child"]]).astype(np.int64)
+            roots.append(nodes if len(links) else ~leaves)
+            children.append(np.where(links < 0, links - leaves, links + nodes))
+            nodes, leaves = nodes + len(links), leaves + len(tree["leaf_value"])
+
+        def column(name: str) -> Array:
+            return np.concatenate([np.zeros(0), *(tree[name] for _, tree in trees)])
+
+        return Forest(
+            self.shifts[own],
+            np.array(roots, np.int64),
+            np.array([place for place, _ in trees], np.int64),
+            column("split_feature").astype(np.int64),
+            column("threshold"),
+            np.concatenate(children),
+            column("leaf_value") / len(self.held),
+        )
+
+
+def _trees_in(text: str) -> list[dict[str, Array]]:
+    """The trees in LightGBM's text form, which is far quicker to get than its JSON."""
+    line = re.compile(r"^(split_feature|threshold|left_child|right_child|leaf_value)=(.*)$", re.MULTILINE)
+    blocks = text.partition("end of trees")[0].split("\nTree=")[1:]
+    return [{name: np.array(values.split(), float) for name, values in line.findall(block)} for block in blocks]

@@ -1,0 +1,167 @@
+"""The covariance of the coefficients by the method that the user chooses.
+
+A sandwich is B M B, where B is the inverse information and M the covariance of the rows' scores. A row of weight w
+counts as w identical rows throughout.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lossmith.arrays import Array
+from lossmith.errors import InputError, unknown
+from lossmith.hypotheses.design import CHUNK_CELLS, CrossProduct, backend
+from lossmith.model.fitted import Model, Uncertainty
+from lossmith.model.inference.clusters import cluster_meat
+from lossmith.model.inference.propagation import covariances, require_uncertainty
+from lossmith.model.inference.revisit import batch_jacobians, expansion, revisited
+from lossmith.model.kinks.corners import is_kinked
+from lossmith.model.kinks.information import sandwich_parts
+from lossmith.model.objective import RowLoss
+from lossmith.model.problem import Batch
+from lossmith.solvers.curvature import Curvature
+from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.table import Table
+from lossmith.threads import chunks, single_threaded_blas
+
+KINDS = ("observed", "robust", "HC0", "HC1", "HC3")
+
+
+def with_errors(model: Model, kind: str | None = None, cluster: Any = None) -> Model:
+    """The same model, whose `uncertainty` is of this kind. With `cluster` the default kind is HC1."""
+    if kind is None and cluster is None:
+        return model
+    by_folded = {each.casefold(): each for each in KINDS}
+    if kind is not None and str(kind).casefold() not in by_folded:
+        raise unknown("kind of standard error", kind, KINDS)
+    name = by_folded[(kind or "robust").casefold()]
+    if name == "robust":
+        name = "HC0" if cluster is None else "HC1"
+    if cluster is not None and name not in ("HC0", "HC1"):
+        raise InputError(f"Errors by cluster are of the kind 'HC1', the default, or 'HC0', and not {name!r}.")
+    if name == "observed":
+        return dataclasses.replace(model, uncertainty=_observed(model))
+    with single_threaded_blas():
+        return dataclasses.replace(model, uncertainty=_sandwich(model, name, cluster))
+
+
+def covariance_table(model: Model) -> pd.DataFrame:
+    """The covariance of the named coefficients, NaN for those that have no standard error."""
+    uncertainty, slopes = require_uncertainty(model), expansion(model)
+    size = slopes.shape[1]
+    matrix, lost = slopes @ uncertainty.covariance[:size, :size] @ slopes.T, uncertainty.undetermined[:size]
+    matrix = (matrix + matrix.T) / 2
+    matrix[lost] = matrix[:, lost] = np.nan
+    return pd.DataFrame(matrix, index=coefficient_index(model), columns=coefficient_index(model))
+
+
+def coefficient_index(model: Model) -> pd.MultiIndex:
+    names = [(parameter, name) for parameter, values in model.coefficients.items() for name in values]
+    return pd.MultiIndex.from_tuples(names, names=["parameter", "name"])
+
+
+def _observed(model: Model) -> Uncertainty:
+    uncertainty = require_uncertainty(model)
+    if uncertainty.residual_degrees == math.inf:
+        return uncertainty
+    covariance, span = uncertainty.covariance.copy(), model.predictors.spans[0]
+    covariance[span, span] *= uncertainty.residual_degrees / model.observations
+    return Uncertainty(covariance, uncertainty.undetermined)
+
+
+def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
+    purpose = "A robust standard error" if cluster is None else "A standard error by cluster"
+    training, usual = revisited(model, purpose), require_uncertainty(model)
+    objective, meat = training.setup.objective, None
+    bread, batches = _observed(model).covariance, objective.batches
+    if is_kinked(objective, training.point):
+        # The usual covariance is then a sandwich already, whose meat allows for the rows that lie on a kink.
+        hessian, meat = sandwich_parts(objective, training.point, training.setup.pilot)
+        bread = Curvature(hessian).inverse()
+    count, spent = model.observations, _coefficients_spent(model, bread)
+    if kind == "HC1" and count <= spent:
+        raise InputError(f"HC1 needs more observations ({count:g}) than coefficients ({spent}). Use 'HC0'.")
+    if cluster is None:
+        if meat is None or kind == "HC3":
+            work = functools.partial(_meat, objective.loss, training.point, bread if kind == "HC3" else None)
+            meat, alone = batches.total(work)
+            if alone and not usual.undetermined.any():
+                _refuse_lone_row(training.setup.problem.table, alone[0])
+        factor, method, degrees = count / (count - spent) if kind == "HC1" else 1, kind, usual.residual_degrees
+    else:
+        meat, groups = cluster_meat(model, training, cluster)
+        factor = groups / (groups - 1) * (count - 1) / (count - spent) if kind == "HC1" else 1
+        method, degrees = f"{kind} over {groups:,} clusters", groups - 1
+    covariance, undetermined = factor * bread @ meat @ bread, usual.undetermined
+    if undetermined.any():
+        # What is left of the information on a coefficient at a boundary must still show that it is lost.
+        covariance += _lost_part(bread, undetermined, meat)
+    return Uncertainty(covariance, undetermined, f"sandwich, {method}", degrees)
+
+
+def _lost_part(bread: Array, undetermined: Array, meat: Array) -> Array:
+    """The part of the inverse information that lies along directions in which the scores have vanished."""
+    block = np.ix_(undetermined, undetermined)
+    values, vectors = np.linalg.eigh(bread[block])
+    vanished = np.einsum("ij,ik,kj->j", vectors, meat[block], vectors) * values < 1e-4
+    part = np.zeros_like(bread)
+    part[block] = (vectors[:, vanished] * values[vanished]) @ vectors[:, vanished].T
+    return part
+
+
+def _coefficients_spent(model: Model, bread: Array) -> int:
+    """The p of n - p. A constant dispersion that the rest do not depend on, as in least squares, is not counted."""
+    errors = np.sqrt(np.abs(bread.diagonal()))
+    first = model.predictors.spans.get(0, slice(0))
+    idle = [
+        span
+        for k, span in model.predictors.spans.items()
+        if k > 0
+        and span.stop - span.start == 1
+        and (np.abs(bread[span.start, first]) <= 1e-5 * errors[span.start] * errors[first]).all()
+    ]
+    return len(bread) - len(idle)
+
+
+def _meat(loss: RowLoss, point: Array, bread: Array | None, batch: Batch) -> tuple[Array, list[int]]:
+    """The sum of the outer products of the rows' scores, which given `bread` are first freed of their own pull.
+
+    With it comes the first row, if any, that alone settles a coefficient of the first predictor.
+    """
+    jacobians, (_, scores, curvatures) = (
+        batch_jacobians(loss, point, batch),
+        loss.by_row(point, 1 + (bread is not None), batch),
+    )
+    weights, alone = 1.0 if batch.weights is None else batch.weights, []
+    for k in scores if bread is not None else ():
+        variances = np.abs(covariances(jacobians, np.asarray(bread), {k: 1.0})[k])
+        if (k, k) in curvatures and curvatures[k, k].any():
+            leverages = np.maximum(curvatures[k, k], 0) / weights * variances
+        else:  # a kinked loss has no curvature by row, but its squared score has the same mean
+            leverages = np.sum(scores[k] ** 2 / weights) / batch.weight * variances
+        alone += np.flatnonzero((np.abs(leverages - 1) < 1e-7) & (k == 0))[:1].tolist()
+        # Only beside other parameters, or at a boundary, can a curvature by row give a share of 1 or more.
+        scores[k] = scores[k] / (1 - np.where(leverages < 1 - 1e-7, leverages, 0.5))
+    meat = np.zeros((len(point),) * 2)
+    for a, b in itertools.combinations_with_replacement(scores, 2):
+        (left, first), (right, second) = jacobians[a], jacobians[b]
+        cross, products = CrossProduct(first, second), scores[a] * scores[b] / weights
+        for rows in chunks(slice(0, batch.rows), max(CHUNK_CELLS // (first.cells_per_row + 4), 256)):
+            cross.add(products[rows], rows, backend(loss.compiled))
+        meat[left, right] = cross.matrix()
+        meat[right, left] = meat[left, right].T
+    return meat, alone
+
+
+def _refuse_lone_row(table: Table, row: int) -> None:
+    place = "one row" if isinstance(table, Surveyed) else table.describe_row(row)
+    raise InputError(
+        f"HC3 is undefined, as {place} alone settles a coefficient. Merge levels of one row, or use 'HC1'."
+    )

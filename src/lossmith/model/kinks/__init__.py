@@ -1,0 +1,1 @@
+"""Losses that have corners, such as absolute error."""

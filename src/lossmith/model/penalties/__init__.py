@@ -1,0 +1,1 @@
+"""Fitting under a ridge, a lasso or Firth's penalty."""

@@ -1,0 +1,195 @@
+"""Walking down a path of penalty strengths, each fit starting from the last."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.errors import InputError
+from lossmith.hypotheses.encoder import MAX_COEFFICIENTS
+from lossmith.model.kinks.corners import find_corners, typical_widths, with_widths
+from lossmith.model.objective import LikelihoodObjective
+from lossmith.model.penalties.setup import PenaltySetup
+from lossmith.model.problem import Batch
+from lossmith.solvers.proximal import Follower, Weights
+from lossmith.tables.batches import Batches
+
+# Up to this many coefficients, all are in the Hessian. With more, only those that are not zero or soon may not be.
+_ALL_WORKING, _SPARE = 300, 60
+_STEPS, _WORTH_A_PASS = 400, 0.8
+# Kinks are rounded over these shares of the rows' typical distance from them: the first on a path, and all at its end.
+_ROUNDING = (0.05, *10.0 ** -np.arange(2, 9))
+# Squared distances from the optimum, in standard errors, from which one last step is enough.
+_EXACT, _SMALL, _LARGE = 1e-12, 1e-8, 1e-3
+# A shape this far from its start is on a plateau, from which no gradient would bring it back.
+_PLATEAU = 6.0
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The optimum at one strength, with the sum of its rows' losses and its degrees of freedom.
+
+    With `is_frozen`, only the mean's coefficients were free to move: the scale had begun to collapse.
+    """
+
+    point: Array
+    loss: float
+    degrees: float
+    is_frozen: bool
+
+
+class Walker:
+    """The state of one walk over these rows: the last optimum, and the coefficients that are being worked on."""
+
+    _slopes: Array
+
+    def __init__(self, setup: PenaltySetup, batches: Batches[Batch]) -> None:
+        self.setup, self.whole = setup, LikelihoodObjective(setup.loss, batches)
+        self.point, self.corners = setup.null, find_corners(self.whole, setup.null)
+        self.distances, self.degrees = typical_widths(self.whole, self.point, self.corners), 0.0
+        self.widths = _ROUNDING[0] * self.distances
+        self.is_frozen = False
+        self.is_screened = bool(setup.penalty.l1_ratio) and setup.usable.sum() > _ALL_WORKING
+        self._work_on(setup.is_intercept if self.is_screened else setup.usable)
+
+    def gradient(self) -> Array:
+        """In all the coefficients, working or not."""
+        return with_widths(self.whole, self.corners, self.widths).evaluate(self.point, 1).gradient
+
+    def weights(self, strength: float) -> Weights:
+        per_row, total = self.setup.per_row_at(self.point), strength * self.whole.weight
+        return Weights(total * per_row.absolute, total * per_row.squared)
+
+    def walk(self, strengths: Iterable[float]) -> Iterator[Stop]:
+        """The optimum at each strength, for as long as there is one."""
+        for strength in strengths:
+            self._round(_ROUNDING[0])
+            last, tolerance = self.point, _LARGE if self.setup.loss.compiled else _SMALL
+            stop = self.solve(strength, tolerance)
+            if stop is None and self.setup.follows_scale and not self.is_frozen:
+                self._return_to(last, is_frozen=True)
+                stop = self.solve(strength, tolerance)
+            if stop is None:
+                return
+            yield stop
+
+    def _return_to(self, point: Array, is_frozen: bool) -> None:
+        self.point, self.is_frozen = point, is_frozen
+        if self.is_screened:
+            self._work_on(self.setup.is_intercept | (point != 0))
+        else:
+            self.follower.move_to(point[self.working])
+
+    def polished(self, strength: float, near: Stop) -> Stop | None:
+        """The optimum to full precision, after which the follower has its exact Hessian."""
+        self._return_to(near.point, near.is_frozen)
+        if self.corners.switches:
+            return self._sharpened(strength)
+        if (stop := self.solve(strength, _EXACT)) is None or not self.setup.per_row.squared.any():
+            return stop
+        self.follower.move_to(stop.point[self.working])
+        degrees = self.follower.degrees(self.follower.point, self.weights(strength)[self.working])
+        return dataclasses.replace(stop, degrees=degrees)
+
+    def _sharpened(self, strength: float) -> Stop | None:
+        """Ever less rounding, for as long as float64 can follow. The degrees of freedom are those of the most."""
+        stops = []
+        for share in _ROUNDING:
+            self._round(share)
+            if (stop := self.solve(strength, 100 * _SMALL * share)) is None:
+                break
+            stops.append(stop)
+        if len(stops) < len(_ROUNDING) // 2:
+            return None
+        return dataclasses.replace(stops[-1], degrees=stops[-(self.setup.penalty.l1_ratio == 1)].degrees)
+
+    def _round(self, share: float) -> None:
+        if self.corners.switches:
+            # Each coefficient can put a row on a kink, and with many the typical distance is no longer the noise's.
+            if 4 * self.degrees < self.whole.rows:
+                distances = typical_widths(self.exact, self.point[self.working], self.corners)
+                self.distances = np.maximum(distances, self.distances / 2)
+            self.widths = share * self.distances
+            self._follow()
+
+    def _follow(self) -> None:
+        self.objective = with_widths(self.exact, self.corners, self.widths)
+        self.follower = Follower(self.objective, self.point[self.working])
+
+    def solve(self, strength: float, tolerance: float) -> Stop | None:
+        if not self.is_frozen:
+            self._leave_plateaus()
+        self._admit(self.weights(strength))
+        while (loss := self._minimise(strength, tolerance)) is not None:
+            self._slopes, weights = self.gradient() if self.is_screened else self._slopes, self.weights(strength)
+            if not self._admit(weights):
+                loss = self.exact.evaluate(self.point[self.working], 0).value if self.corners.switches else loss
+                self.degrees = self.follower.degrees(self.point[self.working], weights[self.working])
+                return Stop(self.point, loss, self.degrees, self.is_frozen)
+        return None
+
+    def _minimise(self, strength: float, tolerance: float) -> float | None:
+        """Move to the optimum in the working coefficients, and give its loss. The mean and a scale take turns."""
+        follower, places = self.follower, np.flatnonzero(self.working)
+        first = places < self.setup.spans[0].stop if self.setup.follows_scale else places >= 0
+        takes_turns = self.setup.follows_scale and not self.is_frozen
+        budget, share, last = follower.steps + _STEPS, 1.0, 0.0
+        while follower.steps < budget:
+            before, start, self.point = follower.point, self.point, self.point.copy()
+            for movable in (first, ~first) if takes_turns else (first,):
+                if (found := follower.minimise(self.weights(strength)[places], tolerance, movable)) is None:
+                    return None
+                self.point[places[movable]] = found[movable]
+            if follower.point is before or not takes_turns:
+                return follower.expected(self.point[places])
+            # Under a robust loss a smaller scale shrinks the mean, which enlarges the scale. A secant ends the swings.
+            move = self.setup.mean_log_scale(self.point - start)
+            share, last = max(min(share / (1 - move / last), 1), 0.1) if move * last < last**2 else 1.0, move
+            if share < _WORTH_A_PASS:
+                self.point[places[~first]] -= (1 - share) * (self.point - start)[places[~first]]
+                follower.move_to(self.point[places])
+            else:
+                share = 1.0
+        return None
+
+    def _admit(self, weights: Weights) -> bool:
+        """If a zero outside the working coefficients wants to move, bring it in with others that are near to."""
+        if not self.is_screened:
+            return False
+        zero = self.setup.usable & ~self.setup.is_intercept & (self.point == 0)
+        pressure = np.where(zero, np.abs(self._slopes), 0) / np.where(zero, weights.absolute, 1)
+        if not (pressure[~self.working] > 1 + 1e-9).any():
+            return False
+        working = self.setup.is_intercept | (self.point != 0)
+        best = np.argsort(-pressure)[: _SPARE + working.sum() // 2]
+        working[best[pressure[best] > 0]] = True
+        self._work_on(working)
+        return True
+
+    def _work_on(self, working: Array) -> None:
+        if working.sum() > MAX_COEFFICIENTS:
+            raise InputError(
+                f"The penalty leaves over {MAX_COEFFICIENTS:,} coefficients that are not zero, which is the limit. "
+                "Use a lasso of greater strength, or fewer columns."
+            )
+        self.working, self.exact = working, self.setup.objective(self.whole.batches, working)
+        self._follow()
+        self._slopes = self.gradient() if self.is_screened else np.zeros(0)
+
+    def _leave_plateaus(self) -> None:
+        setup, likelihood, point = self.setup, self.setup.loss.likelihood, self.point.copy()
+        parameters = likelihood.family.parameters
+        for k, span in setup.spans.items():
+            is_shape = likelihood.unit_free[k] and parameters[k].option != parameters[0].option
+            if is_shape and setup.is_intercept[span].sum() == 1 and not point[span][1:].any():
+                place = np.count_nonzero(self.working[: span.start])
+                if abs(self.follower.now.hessian[place, place]) < 1e-3 * min(self.whole.weight / self.whole.rows, 1):
+                    cold = setup.cold[span.start]
+                    point[span.start] = np.clip(point[span.start], cold - _PLATEAU, cold + _PLATEAU)
+        if not np.array_equal(point, self.point):
+            self.point = point
+            self.follower.move_to(point[self.working])

@@ -1,0 +1,1 @@
+"""Fitting smooths and group effects."""

@@ -1,0 +1,268 @@
+"""Fitting a model that has smooths or group effects."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.errors import ConvergenceError, InputError, SeparationError, listed
+from lossmith.hypotheses.encoder import Encoder, Part, Product
+from lossmith.hypotheses.features import Factor
+from lossmith.hypotheses.smooths import Groups, Smooth
+from lossmith.model import diagnosis
+from lossmith.model.assembly import assemble
+from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.kinks.corners import find_corners
+from lossmith.model.problem import Problem, encode, encode_all
+from lossmith.model.smooths import kinks as smooth_kinks
+from lossmith.model.smooths.posterior import describe
+from lossmith.model.smooths.scale import scale_tilt
+from lossmith.model.smooths.setup import SmoothSetup, set_up_smooths
+from lossmith.model.smooths.starts import smooth_start
+from lossmith.model.starts.values import start_values
+from lossmith.solvers import smoothness
+from lossmith.solvers.arrow import Arrow
+from lossmith.solvers.curvature import Curvature
+from lossmith.solvers.objective import Solution, Stop
+from lossmith.solvers.smoothness import Posterior, Priors
+from lossmith.tables.partitioned import Surveyed
+
+_SAMPLE_ROWS, _CHECKED_ROWS, _POOLED = 3_000, 10_000, 5
+# The curvature of a kinked loss is itself an estimate, so strengths that rest on it need not be settled finely.
+_SETTLED_KINKS = 0.01
+# Of the root mean square that a straight line adds to the predictor of a shape or scale.
+_SLOPE_STD = 3.0
+# Fewer rows than this to each coefficient of the mean are few.
+_THIN = 6
+# A smooth is given more splines when its residuals show a pattern of this many standard deviations,
+# until one curve would have more coefficients than this (by margins), or all its curves together.
+_PATTERN, _MOST_GROWN, _MOST_GROWN_IN_ALL = 4.0, {1: 160, 2: 600}, 1_200
+
+
+def fit_smooths(problem: Problem) -> Model:
+    """The posterior mode, with the strength of each prior chosen by marginal likelihood."""
+    _refuse_single_rows(problem)
+    while True:
+        setup, posterior, solution = _choose_stably(set_up_smooths(problem))
+        encoders = _grown(setup, solution.point) if solution.succeeded else problem.encoders
+        if encoders == problem.encoders:
+            return _finish(setup, posterior, solution)
+        batches = encode_all(problem.table, problem.family, problem.inputs, encoders)
+        problem = dataclasses.replace(problem, encoders=encoders, batches=batches)
+
+
+def _refuse_single_rows(problem: Problem) -> None:
+    if problem.family.domain.discrete or len(problem.likelihood.free) < 2 or problem.slots[0] is None:
+        return
+    for part, span in problem.encoders[problem.slots[0]].penalised:
+        is_intercept = isinstance(part.feature, Groups) and part.feature.by is None
+        if is_intercept and span.stop - span.start == problem.batches.rows:
+            raise InputError(f"{part.label} has one row in each group, so it cannot be told from noise. Leave it out.")
+
+
+def _priors(setup: SmoothSetup) -> Priors:
+    tilt = functools.partial(scale_tilt, setup, setup.objective.raw.batches.sample(_SAMPLE_ROWS))
+    return Priors(setup.roughness, _on_slopes(setup), len(setup.hypothesis.runs), setup.leading, tilt)
+
+
+def _on_slopes(setup: SmoothSetup) -> Array:
+    """A faint prior on the straight part of each curve in a shape or scale.
+
+    Tails that are Gaussian over part of the range would otherwise send that line to infinity.
+    """
+    precision, hypothesis = np.zeros(len(setup.owners)), setup.hypothesis
+    for piece in setup.pieces:
+        k = piece.predictor
+        if isinstance(piece.feature, Smooth) and setup.whole.problem.likelihood.unit_free[k]:
+            columns = (
+                setup.objective.mixing[hypothesis.spans[k]] @ np.eye(setup.objective.mixing.shape[1])[:, piece.mixed]
+            )
+            own = columns[piece.raw.start - hypothesis.spans[k].start :][: piece.feature.size]
+            is_slope = ~piece.roughness.any(axis=0) & (np.ptp(own, axis=0) > 1e-6 * np.abs(own).max(axis=0))
+            squares = np.einsum("ij,ij->j", hypothesis.grams[hypothesis.used[k]] @ columns, columns)
+            precision[piece.mixed] = is_slope * squares / _SLOPE_STD**2
+    return precision * ~setup.leading
+
+
+def _stages(setup: SmoothSetup) -> list[Array]:
+    """Until the mean is roughly right the data say little about spread, and until both are, little about shape."""
+    others = setup.owners[~setup.leading]
+    second = setup.owners == others.min(initial=setup.owners.max() + 1)
+    return [setup.leading, second, *([setup.leading | second] if np.any(others != others[:1]) else [])]
+
+
+def _choose_stably(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
+    """With few rows to a coefficient, mean and scale together form a funnel that Newton's method runs down.
+
+    Taken apart, as the expected information has them in most families, each is well behaved given the other.
+    """
+    is_thin = _THIN * setup.leading.sum() > setup.objective.rows and np.count_nonzero(setup.owners == 1) > 1
+    if is_thin or not (found := _choose(setup))[2].succeeded:
+        return _choose(setup.parted())
+    return found
+
+
+def _choose(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
+    """The strengths, and the setup whose objective they were chosen on."""
+    point = smooth_start(setup)
+    corners = find_corners(setup.whole.objective, setup.objective.to_raw(point))
+    if not corners.switches:
+        return setup, *_choose_from_cold(setup, point)
+    for is_first in (True, False, False):
+        setup = smooth_kinks.blunted(setup, corners, point, is_first)
+        priors = _priors(setup)
+        start = smoothness.first_guess(setup.objective, priors, point, _stages(setup)) if is_first else point
+        posterior, solution = smoothness.choose(setup.objective, priors, start, settled=_SETTLED_KINKS)
+        point = solution.point
+    return setup, posterior, solution
+
+
+def _choose_from_cold(setup: SmoothSetup, cold: Array) -> tuple[Posterior, Solution]:
+    objective, priors = setup.objective, _priors(setup)
+    wanted = max(_SAMPLE_ROWS, 20 * len(cold), setup.plain.pilot.rows)
+    has_levels = any(isinstance(p.feature, Groups) or isinstance(p.feature.by, Factor) for p in setup.pieces)
+    if 4 * wanted <= objective.rows and not has_levels:
+        sample = dataclasses.replace(objective, raw=objective.raw.sample(wanted))
+        _, rough = smoothness.choose(
+            sample, priors, smoothness.first_guess(sample, priors, cold, _stages(setup)), settled=1
+        )
+        warm = objective.evaluate(rough.point, 2)
+        if warm.is_finite and warm.value / objective.weight < sample.evaluate(cold, 0).value / sample.weight:
+            return smoothness.choose(objective, priors, rough.point, is_near=True)
+    return smoothness.choose(objective, priors, smoothness.first_guess(objective, priors, cold, _stages(setup)))
+
+
+def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:
+    """The encoders, with more splines for each smooth whose residuals still have a pattern in its variables."""
+    problem = setup.whole.problem
+    growing = dict.fromkeys(
+        (piece.predictor, piece.feature)
+        for piece in setup.pieces
+        if isinstance(piece.feature, Smooth) and piece.feature.grows
+    )
+    if not growing:
+        return problem.encoders
+    table = problem.table.sampled if isinstance(problem.table, Surveyed) else problem.table
+    if table.rows > _CHECKED_ROWS:
+        table = table.take(np.sort(np.random.default_rng(0).choice(table.rows, _CHECKED_ROWS, replace=False)))
+    batch = setup.layout(encode(table, problem.family, problem.inputs, problem.encoders))
+    _, scores, _ = setup.objective.raw.loss.by_row(setup.objective.to_raw(point), 2, batch)
+    finer: dict[tuple[int, Smooth], Smooth] = {}
+    for k, smooth in growing:
+        # What the mean misses shows in every other parameter too, so the mean grows first.
+        if (k == 0 or not any(j == 0 for j, _ in finer)) and _pattern(
+            smooth.finer(table, 4).matrix(table), scores[k]
+        ) > _PATTERN:
+            grown = smooth.finer(problem.table, 2)
+            in_all = grown.size * len(grown.curves(""))
+            if smooth.size < grown.size <= _MOST_GROWN[len(grown.margins)] and in_all <= _MOST_GROWN_IN_ALL:
+                finer[k, smooth] = grown
+    encoders = list(problem.encoders)
+    for (k, smooth), grown in finer.items():
+        slot = setup.hypothesis.used[k]
+        products = encoders[slot].products
+        encoders[slot] = Encoder(
+            tuple(
+                Product((Part(p.term, grown),)) if p.is_penalised and p.parts[0].feature == smooth else p
+                for p in products
+            )
+        )
+    return tuple(encoders)
+
+
+def _pattern(splines: Any, scores: Array) -> float:
+    """By how many standard deviations the sums of scores between the knots of these splines are too large."""
+    cells, scores = splines.indices[splines.indptr[:-1]], scores * splines.sum(axis=1)
+    _, cells, counts = np.unique(cells, return_inverse=True, return_counts=True)
+    # A few skewed scores misjudge their own variance, so it is pooled with that of the cells around them.
+    around = np.ones(2 * _POOLED + 1)
+    squares, rows = (np.convolve(part, around)[_POOLED:-_POOLED] for part in (np.bincount(cells, scores**2), counts))
+    used = squares > 0
+    ratios = np.bincount(cells, scores)[used] ** 2 / (counts * squares / rows)[used]
+    return float((ratios - 1).sum() / np.sqrt(2 * max(len(ratios), 1)))
+
+
+def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model:
+    point, solution = chosen.point, chosen
+    if chosen.succeeded:
+        if len(constraints := _constraints(setup)):
+            posterior, point = smoothness.confine(posterior, point, constraints)
+        solution = posterior.minimise(point, 1e-7)
+        if setup.objective.is_parted and not (solution.succeeded and solution.history[0] - solution.value < 0.1):
+            # The tilt is a tangent, which holds the scale out of the funnel only near the point where it was taken.
+            solution = dataclasses.replace(chosen, point=point, step=0 * point)
+    if not solution.succeeded:
+        raise _failure(setup, solution)
+    # The last step is too short to change the curvature, which is known at the point before it.
+    before = solution.point - solution.step if solution.stop is Stop.CONVERGED else solution.point
+    before = point if np.allclose(before, point, rtol=1e-12, atol=0) else before
+    free = dataclasses.replace(posterior, walls=np.zeros((0, 0)))
+    arrow, found = Arrow(free.evaluate(before, 2).hessian, free.runs), setup.objective.evaluate(before, 2)
+    loss = found.value + float(found.gradient @ (solution.point - before))
+    undetermined, notes = _boundaries(setup, solution, arrow)
+    degrees = posterior.degrees(before)
+    if is_blunt := bool(setup.corners.switches):
+        solution = dataclasses.replace(solution, point=smooth_kinks.sharpened(setup, posterior, solution.point))
+        loss = setup.whole.objective.evaluate(setup.objective.to_raw(solution.point), 0).value
+    predictors, covariance, undetermined = describe(setup, free, arrow, before, solution.point, degrees, undetermined)
+    uncertainty = Uncertainty(covariance, undetermined, "Bayesian, given the smoothness chosen by marginal likelihood")
+    model = assemble(
+        setup.plain,
+        solution.point[setup.plain_places],
+        [loss] if is_blunt else [*chosen.history, loss],
+        uncertainty,
+        notes,
+    )
+    training = Training(setup.whole, setup.objective.to_raw(solution.point))
+    return dataclasses.replace(model, predictors=predictors, degrees_of_freedom=float(degrees.sum()), training=training)
+
+
+def _constraints(setup: SmoothSetup) -> Array:
+    """Rows whose products with the shared coefficients may not be negative: splines rise with their coefficients."""
+    mixing = setup.objective.mixing
+    rows = [np.zeros((0, mixing.shape[1]))]
+    for piece in setup.pieces:
+        if isinstance(piece.feature, Smooth) and piece.feature.direction:
+            rows.append(piece.feature.direction * np.diff(np.eye(piece.feature.size), axis=0) @ mixing[piece.raw])
+    return np.concatenate(rows)
+
+
+def _on_plain(setup: SmoothSetup, solution: Solution) -> Solution:
+    places = setup.plain_places
+    return dataclasses.replace(solution, point=solution.point[places], step=solution.step[places])
+
+
+def _boundaries(setup: SmoothSetup, solution: Solution, arrow: Arrow) -> tuple[Array, list[str]]:
+    if solution.stop is Stop.BOUNDARY:
+        _refuse_separation(setup, solution, solution.step, 0.02)
+    places, plain = setup.plain_places, _on_plain(setup, solution)
+    information = Curvature(arrow.covariance[np.ix_(places, places)]).inverse()
+    return diagnosis.boundaries(setup.plain, dataclasses.replace(plain, curvature=Curvature(information)))
+
+
+def _refuse_separation(setup: SmoothSetup, solution: Solution, change: Array, far: float) -> None:
+    problem, raw = setup.whole.problem, setup.objective.to_raw(change)
+    if not problem.family.domain.discrete or setup.owners.size == 0:
+        return
+    parameters = problem.family.parameters
+    guilty = [
+        piece.label
+        for piece in setup.pieces
+        if parameters[piece.predictor].option == parameters[0].option and np.ptp(raw[piece.raw]) > far
+    ]
+    if guilty and (solution.stop is not Stop.BOUNDARY or solution.value < 1e-6 * setup.objective.weight):
+        raise SeparationError(
+            f"Separation: {listed(dict.fromkeys(guilty))} can predict {listed(problem.inputs.labels)} perfectly for "
+            "some or all rows, so no finite estimate exists. Leave that term out, or gather rows where the outcomes "
+            "overlap.",
+            diagnosis.last_iterate(setup.plain, solution.point[setup.plain_places]),
+        )
+
+
+def _failure(setup: SmoothSetup, solution: Solution) -> ConvergenceError:
+    _refuse_separation(setup, solution, solution.point, 100)
+    return diagnosis.failure(setup.plain, start_values(setup.plain.pilot), _on_plain(setup, solution))

@@ -1,0 +1,90 @@
+"""From the solver's mode and curvature to the predictors, terms and covariance that a model keeps."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+import scipy.linalg
+
+from lossmith.arrays import Array
+from lossmith.hypotheses.additive import AdditivePredictors, GroupTerm, Term
+from lossmith.hypotheses.smooths import Groups, Smooth
+from lossmith.model.smooths.setup import Piece, SmoothSetup
+from lossmith.solvers.arrow import Arrow, parts
+from lossmith.solvers.smoothness import Posterior
+
+
+def describe(
+    setup: SmoothSetup, posterior: Posterior, arrow: Arrow, at: Array, mode: Array, degrees: Array, lost: Array
+) -> tuple[AdditivePredictors, Array, Array]:
+    """The predictors, their covariance, and its undetermined coordinates, of which `lost` has the plain ones.
+
+    `arrow` is the posterior's curvature at the point `at`.
+    """
+    hypothesis, mixing, raw = setup.hypothesis, setup.objective.mixing, setup.objective.to_raw(mode)
+    shared, runs = hypothesis.shared, len(hypothesis.runs)
+    covariance = mixing @ (mixing @ arrow.covariance).T
+    groupings = [piece for piece in setup.pieces if isinstance(piece.feature, Groups)]
+    hidden, undetermined = np.zeros(len(raw), dtype=bool), np.zeros(shared, dtype=bool)
+    for piece in setup.pieces:
+        hidden[piece.raw] = piece in groupings
+        if isinstance(piece.feature, Smooth) and (sign := piece.feature.direction):
+            # A stiff spring still gives a little.
+            raw[piece.raw] = sign * np.maximum.accumulate(sign * raw[piece.raw])
+    for k, span in setup.plain.hypothesis.spans.items():
+        undetermined[hypothesis.spans[k]][: span.stop - span.start] = lost[span]
+    order = np.argsort(hidden[:shared], kind="stable")
+    loadings = _loadings(setup, arrow, at, order) if runs else np.zeros(0)
+    errors, terms = np.sqrt(np.abs(arrow.variances())), list[Term]()
+    for piece in setup.pieces:
+        used, most = float(np.clip(degrees[piece.mixed].sum(), 0, None)), piece.roughness.shape[1]
+        basics = (piece.predictor, piece.label, piece.columns.start, piece.columns.stop, used, most)
+        if piece not in groupings:
+            terms.append(Term(*basics, *_wald(setup, piece, raw, covariance, used)))
+            continue
+        std, spare = float(posterior.precision[piece.mixed.start]) ** -0.5, shared + runs + groupings.index(piece)
+        if piece.raw.start < shared:
+            place = int(np.argmax(order == piece.raw.start)), None
+        else:
+            place = 0, loadings[(piece.raw.start - shared) // hypothesis.groups]
+        terms.append(GroupTerm(*basics, math.nan, math.nan, std, errors[piece.mixed], *place, spare))
+    extra = runs + len(groupings)
+    covariance = scipy.linalg.block_diag(covariance[np.ix_(order, order)], np.eye(extra))
+    terms.sort(key=lambda term: (term.predictor, term.start))
+    return _predictors(setup, raw, tuple(terms), shared + extra), covariance, np.pad(undetermined[order], (0, extra))
+
+
+def _loadings(setup: SmoothSetup, arrow: Arrow, at: Array, order: Array) -> Array:
+    """An eliminated effect errs with the shared coefficients, and by an amount of its own: (runs, groups, both)."""
+    hessian = setup.objective.raw_evaluation(at, 2).hessian
+    border = parts(hessian, len(setup.hypothesis.runs))[1]
+    own = np.linalg.cholesky(arrow.own_inverse).transpose(1, 0, 2)
+    return np.concatenate([-arrow.eliminated(border)[:, :, order], own], axis=2)
+
+
+def _predictors(setup: SmoothSetup, raw: Array, terms: tuple[Term, ...], coordinates: int) -> AdditivePredictors:
+    problem, linear = setup.whole.problem, setup.whole.predictors(raw)
+    for piece in setup.pieces:
+        np.asarray(linear.values[piece.predictor])[piece.columns] = raw[piece.raw]
+    bases = []
+    for encoder, basis in zip(problem.encoders, linear.bases, strict=True):
+        shown = np.ones(basis.size, dtype=bool)
+        for part, span in encoder.penalised:
+            shown[span] = isinstance(part.feature, Smooth)
+        bases.append(dataclasses.replace(basis, kept=basis.kept[shown[basis.kept]]))
+    return AdditivePredictors(problem.encoders, tuple(bases), problem.slots, linear.values, terms, coordinates)
+
+
+def _wald(setup: SmoothSetup, piece: Piece, raw: Array, covariance: Array, degrees: float) -> tuple[float, float]:
+    """The test that a curve is zero at the rows, in the directions that the prior has not shrunk away."""
+    span = setup.hypothesis.spans[piece.predictor]
+    own = slice(piece.raw.start - span.start, piece.raw.stop - span.start)
+    values, vectors = np.linalg.eigh(setup.hypothesis.grams[setup.hypothesis.used[piece.predictor]][own, own])
+    root = (vectors * np.sqrt(np.abs(values))).T
+    variances, directions = np.linalg.eigh(root @ covariance[piece.raw, piece.raw] @ root.T)
+    rank = min(max(math.ceil(degrees - 0.05), 1), int((variances > 1e-12 * variances[-1]).sum()))
+    if not rank:
+        return math.nan, math.nan
+    return float(((root @ raw[piece.raw] @ directions[:, -rank:]) ** 2 / variances[-rank:]).sum()), float(rank)

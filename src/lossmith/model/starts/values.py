@@ -1,0 +1,132 @@
+"""Start values: the best constant model that summaries suggest, or a regression where that is better."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.families.mixture import Mixture
+from lossmith.families.modifiers import underlying
+from lossmith.model.least_squares import regress
+from lossmith.model.objective import LikelihoodObjective
+from lossmith.model.problem import Batch
+from lossmith.model.starts.constants import Rows, constant_predictors, further_starts, stand_in
+from lossmith.model.starts.joint import joint_start
+from lossmith.solvers import newton
+
+_SUMMARY_ROWS = 20_000
+# Limits on trying further starts: how many, on how many rows, and in a model of what size.
+_MOST_TRIED, _TRIED_ROWS, _TRIED_COEFFICIENTS = 4, 5_000, 100
+
+
+def start_values(objective: LikelihoodObjective) -> Array:
+    """Coefficients from which to minimise. The objective may be on a sample."""
+    likelihood = objective.loss.likelihood
+    if isinstance(underlying(likelihood.family), Mixture):
+        from lossmith.model.mixtures.search import mixture_start  # it starts its components from here
+
+        return mixture_start(objective)
+    if len(likelihood.family.responses) > 1:
+        return joint_start(objective)
+    few = objective.sample(_SUMMARY_ROWS).batches.batches
+    data = [np.concatenate(parts) for parts in zip(*(batch.data for batch in few), strict=True)]
+    weights = np.concatenate([np.ones(b.rows) if b.weights is None else b.weights for b in few])
+    rows = Rows.standing_for(likelihood.family, data, weights)
+    start = _first_start(objective, few, rows)
+    others = [(k, value) for k in objective.loss.hypothesis.used for value in further_starts(likelihood, k, rows)]
+    return _best_tried(objective, start, others[:_MOST_TRIED]) if others else start
+
+
+def _best_tried(objective: LikelihoodObjective, start: Array, others: list[tuple[int, float]]) -> Array:
+    """Run Newton from the start, and from it with one predictor changed, and go on from the best maximum found."""
+    if objective.size > _TRIED_COEFFICIENTS:
+        return start
+    sample, starts = objective.sample(_TRIED_ROWS), [start]
+    for k, value in others:
+        span, levels = objective.loss.hypothesis.spans[k], [0.0] * len(objective.loss.held)
+        levels[k] = value
+        starts.append(start.copy())
+        starts[-1][span] = _projected(objective, levels, with_offset=False)[span]
+    runs = [(newton.minimise(sample, each, tolerance=1e-3, steps=40, rough=True), each) for each in starts]
+    best, origin = min(runs, key=lambda run: (not run[0].succeeded, np.nan_to_num(run[0].value, nan=np.inf)))
+    if not best.succeeded:
+        return start
+    # A point that has run towards a boundary would leave the solver on a plateau.
+    is_sound = objective.reach(best.point - origin) < 4 and np.isfinite(objective.evaluate(best.point, 0).value)
+    return best.point if is_sound else origin
+
+
+def _first_start(objective: LikelihoodObjective, few: Sequence[Batch], rows: Rows) -> Array:
+    likelihood = objective.loss.likelihood
+    if likelihood.family.is_location and likelihood.link_names[0] == "identity" and 0 in objective.loss.hypothesis.used:
+        return _regression_start(objective, few, rows, 0.0)
+    constants = constant_predictors(likelihood, objective.loss.held, rows)[0]
+    level = _projected(objective, constants)
+    if not _suits_regression(objective, rows):
+        return level
+    candidates = [level, _regression_start(objective, few, rows, constants[0])]
+    return min(candidates, key=lambda point: np.nan_to_num(objective.evaluate(point, 0).value, nan=np.inf))
+
+
+def _suits_regression(objective: LikelihoodObjective, rows: Rows) -> bool:
+    """Whether the first parameter is a typical value of the response, which its link can transform."""
+    family, link = rows.family, objective.loss.likelihood.links[0]
+    if 0 not in objective.loss.hypothesis.used or family.domain.discrete:
+        return False
+    is_typical = family.is_location or family.parameters[0].start in ("mean", "median")
+    return is_typical and bool(np.isfinite(link.to_predictor(rows.data[0])).all())
+
+
+def _regression_start(objective: LikelihoodObjective, few: Sequence[Batch], rows: Rows, typical: float) -> Array:
+    """Regress the linked response for the first predictor; start the others from what that leaves."""
+    likelihood, hypothesis = objective.loss.likelihood, objective.loss.hypothesis
+    link, slot = likelihood.links[0], hypothesis.used[0]
+    is_additive = link.name == "identity" and rows.family.support == "real"
+
+    def linked(batch: Batch) -> Array:
+        values = link.to_predictor(stand_in(likelihood.family, batch.data))
+        values = np.where(np.isfinite(values), values, typical)
+        return values if batch.offset is None else values - batch.offset
+
+    coefficients = regress(objective, slot, linked).point
+    residuals = np.concatenate([linked(batch) - batch.designs[slot] @ coefficients for batch in few])
+    levelled = rows.with_response(residuals if is_additive else link.to_parameter(typical + residuals))
+    constants = constant_predictors(likelihood, objective.loss.held, levelled)[0]
+    # Least squares puts the mean of the residuals at zero, and the family may want another point there.
+    shift = constants[0] if is_additive and hypothesis.is_level[slot][:1].any() else 0
+    point = _projected(objective, [shift, *constants[1:]], with_offset=False)
+    point[hypothesis.spans[0]] += coefficients
+    return point
+
+
+def _projected(objective: LikelihoodObjective, constants: list[float], with_offset: bool = True) -> Array:
+    """Coefficients that bring each predictor as near to its constant as its design allows."""
+    hypothesis, point = objective.loss.hypothesis, np.zeros(objective.size)
+    for k, slot in hypothesis.used.items():
+        gram, span = hypothesis.grams[slot], hypothesis.spans[k]
+        level = constants[k] - (_typical_offset(objective) if k == 0 and with_offset else 0)
+        if not (level and len(gram)):
+            continue
+        if hypothesis.is_level[slot][0] and abs(gram[0, 0] - 1) < 1e-12:
+            point[span.start] = level
+        else:
+            point[span] = regress(objective, slot, functools.partial(_filled, level)).point
+    return point
+
+
+def _filled(value: float, batch: Batch) -> Array:
+    return np.full(batch.rows, value)
+
+
+def _typical_offset(objective: LikelihoodObjective) -> float:
+    """The constant that does as much as the offset: under a log link, the log of the mean exposure."""
+    offsets = [batch.offset for batch in objective.sample(_SUMMARY_ROWS).batches.batches if batch.offset is not None]
+    if not offsets:
+        return 0.0
+    offset = np.concatenate(offsets)
+    if objective.loss.likelihood.link_names[0] != "log":
+        return float(offset.mean())
+    return float(offset.max() + np.log(np.exp(offset - offset.max()).mean()))

@@ -23,6 +23,8 @@ T = TypeVar("T")
 MAX_LEVELS = 1_000_000
 # A sample is copied a few times on its way to a design.
 _SAMPLE_SHARE_OF_BUDGET, _MOST_SAMPLE_CELLS, _LEAST_SAMPLE_ROWS = 1 / 16, 6_000_000, 2_000
+# One process works on the sample while the others wait, so it is a small share of many rows.
+_ROWS_PER_SAMPLED, _AMPLE_SAMPLE_ROWS = 64, 100_000
 
 
 class Partitioned(Table):
@@ -71,7 +73,8 @@ class Partitioned(Table):
         """One pass that counts the usable rows, samples them, and finds a row for every level and every extreme."""
         parts, rows = self.parts(columns)
         cells = min(self.budget * _SAMPLE_SHARE_OF_BUDGET / 8, _MOST_SAMPLE_CELLS)
-        stride = max(int(rows / max(cells / max(len(columns), 1), _LEAST_SAMPLE_ROWS)), 1)
+        most = max(cells / max(len(columns), 1), _LEAST_SAMPLE_ROWS)
+        stride = max(int(rows / min(most, max(rows / _ROWS_PER_SAMPLED, _AMPLE_SAMPLE_ROWS))), 1)
         tally, samples, witnesses = Tally(), list[Part](), list[Part]()
         for counts, sample, extremes in parts.each(functools.partial(_look, usable, columns, stride)):
             tally += counts
@@ -170,7 +173,11 @@ def _witnesses(table: Table, columns: Sequence[str]) -> Array:
             first[column.codes[::-1]] = np.arange(table.rows)[::-1]
             rows.append(first)
         elif isinstance(column, Numbers):
-            rows.append(np.array([column.values.argmin(), column.values.argmax()]))
+            # Not argmin, which copies an array that is read-only, as those of pandas and Arrow are.
+            values = column.values
+            rows.append(
+                np.array([(values == end).argmax() for end in (np.fmin.reduce(values), np.fmax.reduce(values))])
+            )
     return np.unique(np.concatenate(rows))
 
 

@@ -27,8 +27,13 @@ class Part(Table):
         return Part, (self.loaded, self.origin, self.places)
 
     def take(self, rows: Array | slice) -> Part:
-        places = np.arange(self.places.start, self.places.stop) if isinstance(self.places, range) else self.places
-        return Part({name: column.take(rows) for name, column in self.loaded.items()}, self.origin, places[rows])
+        if not isinstance(self.places, range):
+            places = self.places[rows]
+        elif isinstance(rows, np.ndarray) and rows.dtype != bool:
+            places = self.places.start + rows
+        else:
+            places = np.arange(self.places.start, self.places.stop)[rows]
+        return Part({name: column.take(rows) for name, column in self.loaded.items()}, self.origin, places)
 
 
 def _described(origin: str, places: Array | range, row: int) -> str:

@@ -34,7 +34,7 @@ class PredictingMethods(FitBase):
         new: Any,
         path: str | os.PathLike[str],
         *,
-        quantiles: Iterable[float] = (),
+        quantiles: float | Sequence[float] = (),
         interval: float | None = None,
         parameters: bool = False,
         membership: bool = False,
@@ -47,7 +47,7 @@ class PredictingMethods(FitBase):
         then the mean, the `quantiles`, the ends of an `interval` of that level, the `parameters` and the `membership`.
         """
         kept = None if keep is None else (keep,) if isinstance(keep, str) else tuple(keep)
-        wanted = Predictions(self.model, tuple(np.ravel(quantiles)), interval, parameters, membership, kept)  # type: ignore[arg-type]
+        wanted = Predictions(self.model, tuple(np.ravel(quantiles)), interval, parameters, membership, kept)
         return wanted.write(new, path)
 
 

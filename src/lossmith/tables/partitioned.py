@@ -127,13 +127,14 @@ class Surveyed(Table):
 
 def gathered(table: Table, columns: Sequence[str]) -> Table:
     """The table or, where it is partitioned, these columns of all its rows in memory, if they fit its budget."""
+    parts: Partitions[Any]
     if isinstance(table, Surveyed):
         parts, rows, budget = table.parts, table.tally.rows, table.whole.budget
     elif isinstance(table, Partitioned):
         (parts, rows), budget = (
             table.parts([name for name in columns if name in table] or table.names[:1]),
             table.budget,
-        )  # type: ignore[assignment]
+        )
     else:
         return table
     if 16 * rows * max(len(columns), 1) > budget:  # the parts, and the same joined

@@ -65,7 +65,9 @@ def _from(time: str, first: float, part: Part) -> Array:
 
 def _refuse_gaps(part: Part, name: str) -> None:
     for gaps in part.missing([name]).values():
-        raise InputError(f"Column {name!r} decides the split, but is missing in {part.describe_row(gaps.argmax())}.")
+        raise InputError(
+            f"Column {name!r} decides the split, but is missing in {part.describe_row(int(gaps.argmax()))}."
+        )
 
 
 def _every_row(part: Part) -> Usable:

@@ -114,7 +114,9 @@ def test_what_follows_a_streamed_fit(folder):
         assert found.std_errors(**errors)["mu"] == pytest.approx(expected.std_errors(**errors)["mu"], rel=1e-6)
     assert_allclose(found.predict(), expected.predict(), rtol=1e-7)
     assert_allclose(found.predict(streamed(folder)), expected.predict(ROWS), rtol=1e-7)
-    assert found.evaluate(streamed(folder)).as_dict() == pytest.approx(expected.evaluate(ROWS).as_dict(), rel=1e-6)
+    ours, theirs = found.evaluate(streamed(folder)), expected.evaluate(ROWS)
+    for score in ("rows", "nll", "std_error", "crps", "coverage", "rmse", "mae"):
+        assert getattr(ours, score) == pytest.approx(getattr(theirs, score), rel=1e-6)
     with pytest.raises(ls.InputError, match="write_predictions"):
         found.distribution()
 

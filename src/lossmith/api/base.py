@@ -11,7 +11,7 @@ from lossmith.model.fitted import Model
 from lossmith.model.reading import wanted_by
 from lossmith.model.recipe import given_name
 from lossmith.tables.columns import as_matrix
-from lossmith.tables.partitioned import Surveyed, gathered
+from lossmith.tables.partitioned import gathered
 from lossmith.tables.table import Table, as_table
 from lossmith.tables.wanted import Wanted
 
@@ -38,7 +38,6 @@ class FitBase:
             raise InputError(f"This fit has no use for {listed(unexpected)}. {expected}.")
         if new is None:
             table = model.require_training("Leaving out the new rows").setup.problem.table
-            table = table.whole if isinstance(table, Surveyed) else table
         elif given_name("X") in model.predictors.columns and not isinstance(new, Table):
             table = as_table({given_name("X"): as_matrix("X", new)})
         else:

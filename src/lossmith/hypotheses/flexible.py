@@ -16,7 +16,7 @@ MAX_ENSEMBLE = 30
 
 
 def _require_number(option: str, value: Any, below: float = math.inf, zero: bool = False) -> None:
-    if not isinstance(value, numbers.Real) or not (0 <= value < below and (zero or value > 0)):
+    if not isinstance(value, numbers.Real) or not (0 <= float(value) < below and (zero or value != 0)):
         bound = f" and below {below:g}" if below < math.inf else ""
         raise InputError(f"{option} must be a number {'from' if zero else 'above'} 0{bound}, not {value!r:.40}.")
 
@@ -110,7 +110,7 @@ class Boosting:
 def hypothesis_named(given: Any) -> MLP | JaxFunction | Boosting:
     named = {"mlp": MLP, "boosting": Boosting}.get(given.lower()) if isinstance(given, str) else None
     if named is not None:
-        return named()  # type: ignore[no-any-return]
+        return named()
     if not isinstance(given, MLP | JaxFunction | Boosting):
         raise InputError(
             "hypothesis must be 'mlp', 'boosting', lossmith.MLP(...), lossmith.Boosting(...) or "

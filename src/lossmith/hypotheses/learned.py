@@ -114,7 +114,8 @@ class Forest(Learner):
     def __call__(self, x: Array, rows: int) -> Array:
         if self.columns.max(initial=-1) >= x.shape[1]:
             raise InputError("The trees use a column that the model does not have.")
-        x = np.ascontiguousarray(x, dtype=np.float32)  # as the thresholds were chosen
+        with np.errstate(over="ignore"):
+            x = np.ascontiguousarray(x, dtype=np.float32)  # as the thresholds were chosen
         out = np.tile(self.base.astype(float), (len(x), 1))
         if rows * len(self.roots) >= _COMPILED_FROM_WALKS:
             from lossmith.hypotheses.compiled_trees import add_leaves

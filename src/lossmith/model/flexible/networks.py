@@ -48,7 +48,7 @@ def fit_network(flexible: Flexible, settings: MLP, random: np.random.Generator) 
     ]
 
     def outputs(networks: Any, xs: list[Any], freed: Any) -> Any:
-        lines = {}
+        lines: dict[int, Any] = {}
         for layers, x, own in zip(networks, xs, flexible.outputs, strict=True):
             values = forward(layers, x, jnp) * jnp.maximum(flexible.is_first[own], freed) + layers[-1][1]
             lines |= {k: values[:, place] for place, k in enumerate(own)}

@@ -92,10 +92,10 @@ class Boosting:
     """
 
     rounds: int = 3_000
-    learning_rate: float = 0.05
+    learning_rate: float = 0.1
     leaves: int = 31
     least_leaf_rows: int | None = None
-    patience: int = 50
+    patience: int = 30
     folds: int | None = None
 
     def __post_init__(self) -> None:

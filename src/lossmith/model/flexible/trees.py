@@ -37,10 +37,7 @@ def newton_terms(found: RowDerivatives, k: int, weights: Array, unit: float) -> 
 
     A booster never splits where the Hessian is tiny, as it is for a response in large units.
     """
-    slopes, bends = (
-        np.nan_to_num(found.slopes[k], posinf=0, neginf=0),
-        np.nan_to_num(found.bends[k], posinf=0, neginf=0),
-    )
+    slopes, bends = (np.where(np.isfinite(line), line, 0) for line in (found.slopes[k], found.bends[k]))
     typical = np.abs(bends).sum() / weights.sum()
     if typical > 0:
         bends = np.maximum(bends, 0) + 0.1 * typical * weights

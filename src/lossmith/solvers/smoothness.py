@@ -26,6 +26,8 @@ _PATIENCE = 20
 _TRUST, _STRIDE = 2.0, 2.0
 # With fewer degrees of freedom than this a term is as good as gone, and its strength need grow no further.
 _VANISHED = 1e-4
+# Degrees of freedom further below zero than this are not rounding.
+_STARVED = 1e-3
 # A fall in the penalised loss, after the strengths have moved, that is not worth another round.
 _SETTLED = 2e-4
 # The stiffness of a constraint, in multiples of the precision with which the data estimate what it constrains.
@@ -118,7 +120,8 @@ def first_guess(objective: Objective, priors: Priors, start: Array, stages: Sequ
         if moving.any() and found.is_finite:
             sizes = np.abs(found.hessian[diagonal_places(found.hessian, priors.runs)])
             precision = priors.precision(_moderate(found.hessian, priors))
-            posterior = Posterior(objective, priors.runs, precision, zero, damping=1e6 * sizes * ~moving)
+            damping = np.where(moving, 0, 1e6 * np.minimum(sizes, 1e300))
+            posterior = Posterior(objective, priors.runs, precision, zero, damping=damping)
             point = stepped(posterior, point, 0.01 * objective.rows, 30).point
     return point
 
@@ -211,7 +214,9 @@ def _updated(
         left = strengths * (roughness @ (degrees / np.where(precision > 0, precision, 1)))
         with np.errstate(all="ignore"):
             wish = np.nan_to_num(np.log(np.maximum(left, 1e-3 * _VANISHED) / (strengths * (roughness @ mode**2))))
-        wish = np.where(left < _VANISHED, np.minimum(wish, 0) * (left > 0), wish).clip(-_STRIDE, _STRIDE)
+        # Freedom well below zero means that the scale is still taking up what these effects should explain.
+        is_idle = (-_STARVED < left) & (left <= 0)
+        wish = np.where(left < _VANISHED, np.minimum(wish, 0) * ~is_idle, wish).clip(-_STRIDE, _STRIDE)
         # The plain update creeps where the optimum is flat or at infinity, so a run of like steps lengthens.
         boost = np.where(wish * last > 0, 2 * boost, np.maximum(boost / 4, 1))
         moved = np.clip(logs + np.clip(boost * wish, -_STRIDE, _STRIDE), low, high)

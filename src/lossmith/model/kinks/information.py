@@ -176,19 +176,21 @@ def _sums(windows: Sequence[_Window], probe: Probe) -> tuple[Array, Array]:
     for window in windows:
         k, (errors, noise) = window.k, window.scales(near)
         slopes = _slopes(near, loss, k, np.minimum(window.narrow * errors, window.wide * noise))
-        # A small level may have no row in any window. So influential rows get a little of the usual curvature.
-        squares = np.nan_to_num(products[k, k][close], posinf=0)
-        leverages = np.minimum(errors**2 * squares, 1)
-        slopes[k] += _INFLUENTIAL * leverages * 2 * np.sqrt(squares) / (window.wide * np.where(noise > 0, noise, 1))
-        if len(rows := np.flatnonzero(window.on_kink(near))):
-            on, widest, places = near.take(rows), window.wide * noise[rows], close[rows]
-            for b, slope in _slopes(on, loss[rows], k, widest).items():
-                slopes[b][rows] += window.placed * (slope - slopes[b][rows])
+        rows = np.flatnonzero(window.on_kink(near))
+        on, widest, places = near.take(rows), window.wide * noise[rows], close[rows]
+        if len(rows):
             for pair, line in (*products.items(), *found.hessian.items()):
                 line[places] = np.where(np.isfinite(line[places]) & (k not in pair), line[places], 0)
             # Such a row is on neither side. It is as likely to have come from one as from the other.
             above, below = (on.moved(k, sign * widest / 6).derivatives(1).gradient[k] for sign in (1, -1))
             products[k, k][places] = np.nan_to_num((above**2 + below**2) / 2)
+        # A small level may have no row in any window. So influential rows get a little of the usual curvature.
+        squares = np.nan_to_num(products[k, k][close], posinf=0)
+        leverages = np.minimum(errors**2 * squares, 1)
+        slopes[k] += _INFLUENTIAL * leverages * 2 * np.sqrt(squares) / (window.wide * np.where(noise > 0, noise, 1))
+        if len(rows):
+            for b, slope in _slopes(on, loss[rows], k, widest).items():
+                slopes[b][rows] += window.placed * (slope - slopes[b][rows])
         smoothed |= {(min(k, b), max(k, b)): slopes[b] for b in slopes if b >= k or b not in moving}
     for pair in smoothed.keys() & found.hessian.keys():
         found.hessian[pair][close] = 0

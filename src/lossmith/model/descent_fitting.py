@@ -13,7 +13,6 @@ import numpy as np
 import scipy.linalg
 
 from lossmith.arrays import Array
-from lossmith.errors import InputError
 from lossmith.hypotheses.design import Design, Ones
 from lossmith.hypotheses.linear import Linear
 from lossmith.model.assembly import assemble, model_at, usual_uncertainty
@@ -52,10 +51,6 @@ _ENDINGS = {
 
 def fit_by_descent(problem: Problem) -> Model:
     solver, seed = problem.recipe.methods["solver"], problem.recipe.methods.get("seed", 0)
-    if not isinstance(solver, Descent):
-        raise InputError(f"solver must be lossmith.GradientDescent(...) or lossmith.Adam(...), not {solver!r:.60}.")
-    if "penalty" in problem.recipe.methods:
-        raise InputError("A penalty is fitted by a solver of its own. Leave out solver or penalty.")
     if solver.batch_size:
         only_batch(problem.batches, _MINI_BATCHES)
     problem, held_out = _held_out(problem, solver, seed)

@@ -18,6 +18,7 @@ from lossmith.model.descent_fitting import fit_by_descent
 from lossmith.model.fitted import Model
 from lossmith.model.flexible.fitting import fit_flexible
 from lossmith.model.location import by_least_squares
+from lossmith.model.methods import way_of_fitting
 from lossmith.model.mixtures.fitting import fit_mixture
 from lossmith.model.optimise import optimise
 from lossmith.model.penalties.firth import fit_firth
@@ -39,37 +40,41 @@ _THREADED_BLAS_FROM = 600
 
 def fit_model(recipe: Recipe, table: Table) -> Model:
     """Fit by maximum likelihood. What the user should be warned of is in the model's `notes`."""
-    if "hypothesis" in recipe.methods and isinstance(table, Partitioned):
+    way = way_of_fitting(recipe.methods)
+    if way == "hypothesis" and isinstance(table, Partitioned):
         raise needs_memory("Training a network or boosted trees")
-    with progress(f"Fitting {recipe.family.name}"):
-        with single_threaded_blas():
-            problem = (prepare_curve if recipe.methods.keys() & {"start", "bounds"} else prepare)(recipe, table)
+    with progress(f"Fitting {recipe.family.name}"), contextlib.ExitStack() as limit:
+        limit.enter_context(single_threaded_blas())
+        problem = (prepare_curve if way == "start" else prepare)(recipe, table)
+        if _is_wide(problem):
+            limit.close()
         return fit_problem(problem)
 
 
 def fit_problem(problem: Problem) -> Model:
-    methods = problem.recipe.methods
-    has_prior = methods.get("penalty", "firth") != "firth"
-    wide = not has_prior and sum(len(encoder.plain.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
-    with contextlib.nullcontext() if wide else single_threaded_blas():
+    with contextlib.nullcontext() if _is_wide(problem) else single_threaded_blas():
         _refuse_constant_response(problem)
         refuse_one_sided(problem)
-        if "hypothesis" in methods:
-            return fit_flexible(problem)
-        if "start" in methods:
-            return fit_curve_problem(problem)
-        if "solver" in methods:
-            return fit_by_descent(problem)
-        if has_prior:
-            return fit_penalised(problem)
-        if problem.has_smooths and "penalty" not in methods:
-            return fit_smooths(problem)
-        return fit_setup(set_up(problem))
+        match way_of_fitting(problem.recipe.methods):
+            case "hypothesis":
+                return fit_flexible(problem)
+            case "start":
+                return fit_curve_problem(problem)
+            case "solver":
+                return fit_by_descent(problem)
+            case "penalty":
+                return fit_penalised(problem)
+            case "firth":
+                return fit_firth(set_up(problem))
+        return fit_smooths(problem) if problem.has_smooths else _by_likelihood_alone(set_up(problem))
 
 
-def fit_setup(setup: Setup) -> Model:
-    if setup.problem.recipe.methods.get("penalty") == "firth":
-        return fit_firth(setup)
+def _is_wide(problem: Problem) -> bool:
+    size = sum(len(encoder.plain.names) for encoder in problem.encoders)
+    return size >= _THREADED_BLAS_FROM and way_of_fitting(problem.recipe.methods) != "penalty"
+
+
+def _by_likelihood_alone(setup: Setup) -> Model:
     if isinstance(underlying(setup.problem.family), Mixture):
         return fit_mixture(setup)
     settled = by_least_squares(setup)

@@ -126,3 +126,21 @@ def test_gaps_and_faults_in_a_matrix(rng, convert):
     X[11, 0] = np.inf
     with pytest.raises(ls.InputError, match="X.* infinite value in row 11"):
         ls.fit_arrays(convert(X), y, "bernoulli")
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "poisson"])
+def test_separation_by_a_column_that_is_zero_in_most_rows(rng, family):
+    X, y = logistic_rows(rng, ROWS)
+    dose = np.zeros(ROWS)
+    dose[:5], y[:5] = rng.uniform(1, 2, 5), 0
+    with pytest.raises(ls.SeparationError, match="'dose'"):
+        ls.fit("y ~ x + dose", {"y": y, "x": X[:, 0], "dose": dose}, family)
+
+
+@pytest.mark.parametrize(("family", "rows"), [("laplace", 10_000), ("gamma", ROWS)])
+@pytest.mark.parametrize("tied", [1, 2])
+def test_a_level_that_is_fitted_exactly_among_many_rows(rng, family, rows, tied):
+    y, group = rng.gamma(3, size=rows), rng.choice(list("abc"), rows)
+    y[:tied], group[:tied] = 2, "r"
+    with pytest.raises(ls.ConvergenceError, match=r"unbounded.*sigma.*group\[T.r\]"):
+        ls.fit("y ~ group", {"y": y, "group": group}, family, sigma="~ group")

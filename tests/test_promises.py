@@ -1,5 +1,6 @@
 """What a fit promises, one situation at a time."""
 
+import functools
 import math
 
 import numpy as np
@@ -94,7 +95,7 @@ def test_a_repeated_index_does_not_mix_up_rows():
 
 
 def test_running_out_of_steps_is_an_error_that_carries_the_last_iterate(monkeypatch):
-    monkeypatch.setitem(newton.minimise.__kwdefaults__, "steps", 1)
+    monkeypatch.setattr(newton, "minimise", functools.partial(newton.minimise, steps=1))
     with pytest.raises(ls.ConvergenceError, match="did not converge.*Try") as caught:
         ls.fit("poisson ~ x", DATA, "poisson")
     assert set(caught.value.last["mu"]) == {"Intercept", "x"}
@@ -313,3 +314,36 @@ def test_a_formula_is_never_run(term, tmp_path):
 def test_a_mistaken_option_suggests_the_right_one(arguments, message):
     with pytest.raises(ls.InputError, match=message):
         ls.fit("gaussian ~ x", DATA, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"solver": "newton"}, "solver must be"),
+        ({"solver": ls.Adam}, "solver must be"),
+        ({"penalty": "laso"}, "Did you mean 'lasso'"),
+        ({"penalty": np.ones(2)}, "no penalty called"),
+        ({"hypothesis": "forest"}, "hypothesis must be"),
+        ({"solver": ls.Adam(), "penalty": "firth"}, "takes no 'solver'"),
+        ({"hypothesis": "mlp", "start": {"a": 1}}, "takes no 'hypothesis'"),
+        ({"bounds": {"x": (0, 1)}}, "needs start"),
+        *(({"seed": seed}, "seed must be a whole number") for seed in (-1, 0.5, "1", True)),
+    ],
+)
+def test_a_misfit_of_methods_is_refused(options, message):
+    with pytest.raises(ls.InputError, match=message):
+        ls.fit("gaussian ~ x", DATA, **options)
+
+
+@pytest.mark.parametrize("size", [1e11, 1e12, 1e13])
+@pytest.mark.parametrize("seed", range(4))
+def test_counts_so_large_that_rounding_blurs_the_loss(size, seed):
+    y = np.random.default_rng(seed).poisson(size * np.exp(0.3 * DATA.x))
+    fit = ls.fit("y ~ x", DATA.assign(y=y), "poisson")
+    assert abs(fit.coefficients["mu"]["x"] - 0.3) < 4 * fit.std_errors()["mu"]["x"] < 1e-6
+
+
+def test_a_large_intercept_does_not_round_the_slopes_away():
+    y = np.round(DATA.gaussian * 1024) / 1024
+    plain, shifted = (ls.fit("y ~ x", DATA.assign(y=y + shift), sigma="~ x") for shift in (0, 2.0**36))
+    assert shifted.log_likelihood == pytest.approx(plain.log_likelihood, rel=1e-10)

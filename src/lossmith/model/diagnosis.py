@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, SeparationError, listed
 from lossmith.families.family import Family
+from lossmith.hypotheses.curve import Curved
 from lossmith.model.censored_limits import receding_step
+from lossmith.model.problem import Batch
 from lossmith.model.setup import Setup
+from lossmith.solvers.newton import RUN_OFF
 from lossmith.solvers.objective import Solution, Stop
 
-# A change in a unit-free predictor that only a run to infinity explains: in one step, and over a whole fit.
-_MOVING, _RUN_OFF = 0.02, 8.0
+# A change in a unit-free predictor that only a run to infinity explains, in one step.
+_MOVING = 0.02
+_MOST_SUSPECTS = 8
 
 
 def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
@@ -23,8 +30,8 @@ def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
         step = receding_step(setup, solution) if k == 0 else None
         if solution.stop is Stop.BOUNDARY and setup.problem.likelihood.unit_free[k]:
             step = solution.step
-        if step is not None and (moving := _movement(setup, k, step) > _MOVING).any():
-            _refuse_separation(setup, k, step, solution)
+        if step is not None and (moving := (movement := _run_off(setup, k, step)) > _MOVING).any():
+            _refuse_separation(setup, k, movement, solution)
             undetermined[span] = moving
             notes.append(_boundary_note(setup, k, moving, step))
     assert solution.curvature is not None
@@ -53,9 +60,9 @@ def failure(setup: Setup, start: Array, solution: Solution) -> ConvergenceError:
     parameters, last = likelihood.family.parameters, last_iterate(setup, solution.point)
     escaped = {}
     for k in likelihood.free:
-        if likelihood.unit_free[k] and (far := _movement(setup, k, moved) > _RUN_OFF).any():
+        if likelihood.unit_free[k] and (far := _movement(setup, k, moved) > RUN_OFF).any():
             if likelihood.family.domain.discrete and solution.value < 1e-6 * setup.objective.weight:
-                _refuse_separation(setup, k, moved, solution)
+                _refuse_separation(setup, k, _movement(setup, k, moved), solution)
             escaped[parameters[k].name] = _limit(setup, k, far, moved)
     if escaped:
         return ConvergenceError(
@@ -98,18 +105,40 @@ def _movement(setup: Setup, k: int, change: Array) -> Array:
     return np.abs(change[setup.hypothesis.spans[k]]) * np.where(_is_marker(setup, k), 1, spread)
 
 
+def _run_off(setup: Setup, k: int, step: Array) -> Array:
+    """`_movement` along a step to infinity. A column that is zero in most rows counts by the row that it moves most."""
+    movement = _movement(setup, k, step)
+    if k == 0 and isinstance(setup.hypothesis, Curved):  # which has no columns
+        return movement
+    sizeable = max(_MOVING, 0.3 * movement.max(initial=0))
+    may_hide = ~_is_marker(setup, k) & (movement <= _MOVING) & (movement * math.sqrt(setup.objective.rows) > sizeable)
+    for j in sorted(np.flatnonzero(may_hide), key=lambda j: -movement[j])[:_MOST_SUSPECTS]:
+        alone = np.where(np.arange(len(movement)) == j, step[setup.hypothesis.spans[k]], 0)
+        ends = setup.objective.batches.total(functools.partial(_ends, setup.hypothesis.used[k], alone))
+        if np.ptp(ends) > sizeable:
+            movement[j] = np.ptp(ends)
+    return movement
+
+
+def _ends(slot: int, coefficients: Array, batch: Batch) -> list[float]:
+    values = batch.designs[slot] @ coefficients
+    return [values.min(), values.max()] if batch.rows else []
+
+
 def _is_marker(setup: Setup, k: int) -> Array:
     """The columns that mark a group of rows: levels, and numeric columns that hold only 0 and 1."""
     slot = setup.hypothesis.used[k]
     gram, is_level = setup.hypothesis.grams[slot], setup.hypothesis.is_level[slot]
+    if not len(gram):
+        return is_level
     return is_level | (is_level[0] & np.isclose(gram.diagonal(), gram[0], rtol=1e-12, atol=0))
 
 
-def _refuse_separation(setup: Setup, k: int, direction: Array, solution: Solution) -> None:
+def _refuse_separation(setup: Setup, k: int, movement: Array, solution: Solution) -> None:
     family = setup.problem.family
     if family.parameters[k].option != family.parameters[0].option:
         return
-    is_level, movement = setup.hypothesis.is_level[setup.hypothesis.used[k]], _movement(setup, k, direction)
+    is_level = setup.hypothesis.is_level[setup.hypothesis.used[k]]
     # A 0/1 column whose ones share an outcome is a level in all but name, unless it settles every row.
     harmless = is_level if solution.value < 1e-6 * setup.objective.weight else _is_marker(setup, k)
     numeric = np.where(harmless, 0, movement)

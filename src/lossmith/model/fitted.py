@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -100,7 +101,8 @@ class Model:
             for k, p in enumerate(parameters)
             if self.held[k] is None and (p.option == parameters[0].option or self.predictors.varies(k))
         ]
-        held = {p.name: value for p, value in zip(parameters, self.held, strict=False) if value is not None}
+        pairs = zip(parameters, self.held, strict=False)
+        held: dict[str, Any] = {p.name: value for p, value in pairs if value is not None}
         return derive(self.assumed.family, varying or None, **held)
 
     def require_training(self, purpose: str) -> Training:
@@ -181,7 +183,9 @@ class Model:
                 and form is not None
                 and not form.has(parameter.symbol)
             ):
-                blanks[name] = Matrix(scipy.sparse.csr_array((table.rows, np.size(self.predictors.values[k]) - 1)))
+                blanks[name] = Matrix(
+                    scipy.sparse.csr_array((table.rows, np.asarray(self.predictors.values[k]).size - 1))
+                )
         return self.distribution(table.with_columns(blanks) if blanks else table).mean()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -100,13 +101,13 @@ def _refined(setup: Setup, slot: int, found: Regression, values: Array) -> tuple
     to_values = setup.bases[slot].expand(np.eye(len(found.point)))
     low = np.zeros_like(values)
     for _ in range(3):
-        moments, squares = setup.problem.batches.total(lambda b, v=values, w=low: _exact_moments(b, slot, v, w))  # type: ignore[misc]
+        moments, squares = setup.problem.batches.total(functools.partial(_exact_moments, slot, values, low))
         step = found.curvature.solve(moments @ to_values)
         values, low = _two_sum(values, low + to_values @ step)
     return values, max(squares - float(step @ found.gram @ step), 0.0)
 
 
-def _exact_moments(batch: Batch, slot: int, values: Array, low_values: Array) -> tuple[Array, float]:
+def _exact_moments(slot: int, values: Array, low_values: Array, batch: Batch) -> tuple[Array, float]:
     x = batch.designs[slot].dense()
     products, errors = _two_product(x, -values)
     fixed = [batch.data[0]] if batch.offset is None else [batch.data[0], -batch.offset]

@@ -9,6 +9,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import listed
+from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.kernels.kernel import kernel_for
 from lossmith.model import least_squares
 from lossmith.model.assembly import assemble, has_constant_gaussian_noise, usual_uncertainty
@@ -32,7 +33,7 @@ def by_least_squares(setup: Setup) -> Model | Setup:
     if math.sqrt(rough.squares) > _FAINT_NOISE * rough.magnitude and not len(setup.bases[slot].replaced):
         return setup
     solved = least_squares.solve(setup)
-    if solved.exact and _has_free_scale(problem):
+    if solved.exact and has_free_scale(problem):
         return _exact_fit(setup, solved)
     return _on_residuals(setup, solved.regression.point)
 
@@ -58,20 +59,28 @@ def _gaussian_fit(setup: Setup, solved: least_squares.LeastSquares) -> Model:
 
 def _exact_fit(setup: Setup, solved: least_squares.LeastSquares) -> Model:
     """The limit in which the scale is zero and the likelihood infinite."""
-    problem, spans = setup.problem, setup.hypothesis.spans
-    point = np.zeros(setup.objective.size)
-    point[spans[0]] = solved.regression.point
+    point = without_noise(setup, solved.regression.point)
+    uncertainty = Uncertainty(np.zeros((len(point), len(point))), np.ones(len(point), dtype=bool))
+    return _with_values(assemble(setup, point, [-math.inf], uncertainty, [exact_note(setup.problem)]), solved.values)
+
+
+def without_noise(setup: Setup, coefficients: Array) -> Array:
+    """The point that has the first predictor of `coefficients`, and a scale of zero."""
+    spans, point = setup.hypothesis.spans, np.zeros(setup.objective.size)
+    point[spans[0]] = coefficients[spans[0]]
     for k in list(spans)[1:]:
-        point[spans[k].start] = problem.likelihood.links[k].to_predictor(0.0 if k == 1 else 1e8)
-    note = (
+        point[spans[k].start] = setup.problem.likelihood.links[k].to_predictor(0.0 if k == 1 else 1e8)
+    return point
+
+
+def exact_note(problem: Problem) -> str:
+    return (
         f"The residuals are all zero: the formula fits {listed(problem.inputs.labels)} exactly, so "
         f"{problem.family.parameters[1].name} is 0, the likelihood is infinite and there are no standard errors."
     )
-    uncertainty = Uncertainty(np.zeros((len(point), len(point))), np.ones(len(point), dtype=bool))
-    return _with_values(assemble(setup, point, [-math.inf], uncertainty, [note]), solved.values)
 
 
-def _has_free_scale(problem: Problem) -> bool:
+def has_free_scale(problem: Problem) -> bool:
     slot = problem.slots[1] if len(problem.slots) > 1 else None
     return (
         slot is not None
@@ -81,6 +90,7 @@ def _has_free_scale(problem: Problem) -> bool:
 
 
 def _with_values(model: Model, values: Array) -> Model:
+    assert isinstance(model.predictors, LinearPredictors)
     predictors = dataclasses.replace(model.predictors, values=(values, *model.predictors.values[1:]))
     return dataclasses.replace(model, predictors=predictors)
 
@@ -89,9 +99,12 @@ def _on_residuals(setup: Setup, coefficients: Array) -> Setup:
     """The same fit to the residuals from `coefficients`, whose rounding then no longer changes from step to step."""
     slot, origin = setup.hypothesis.used[0], setup.origin.copy()
     origin[setup.hypothesis.spans[0]] += coefficients
+    # Taken off by itself, a large intercept does not round the other terms away.
+    leading = np.where(np.arange(len(coefficients)) == 0, coefficients, 0)
 
     def shifted(batch: Batch) -> Batch:
-        residuals = least_squares.response(batch) - batch.designs[slot] @ coefficients
+        design = batch.designs[slot]
+        residuals = (least_squares.response(batch) - design @ leading) - design @ (coefficients - leading)
         return dataclasses.replace(batch, data=(residuals, *batch.data[1:]), offset=None)
 
     objective = LikelihoodObjective(setup.objective.loss, setup.objective.batches.map(shifted))

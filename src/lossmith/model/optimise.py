@@ -40,7 +40,10 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
         return with_curvature(objective, optimise_within(objective, start, np.eye(len(start))), pilot)
     if (corners := find_corners(pilot, start)).switches:
         solution = kink_fitting.minimise(objective, corners, View(), start, tolerance, pilot)
-        return kink_fitting.with_information(objective, corners, solution, pilot)
+        solution = kink_fitting.with_information(objective, corners, solution, pilot)
+        return (
+            dataclasses.replace(solution, stop=Stop.NO_DESCENT) if _has_sunk(objective, start, solution) else solution
+        )
     warm = _first_predictor_alone(pilot, start)
     if pilot is objective:
         return newton.minimise(objective, warm, tolerance=tolerance)
@@ -74,6 +77,12 @@ def optimise_penalised(
         return found
     is_zero = (absolute > 0) & (absolute * np.abs(found.point) <= newton.rounding(objective, found.value))
     return dataclasses.replace(found, point=np.where(is_zero, 0, found.point))
+
+
+def _has_sunk(objective: LikelihoodObjective, start: Array, solution: Solution) -> bool:
+    """Whether the scale of some rows has run so far towards zero that rounding hides the others from the solver."""
+    is_blind = solution.stop is Stop.CONVERGED and solution.curvature is not None and not solution.curvature.is_definite
+    return is_blind and objective.reach(solution.point - start) > newton.RUN_OFF
 
 
 def _is_bounded(objective: LikelihoodObjective) -> bool:

@@ -23,6 +23,8 @@ from lossmith.solvers.objective import Objective, Solution, Stop
 _LEAST_DAMPING, _WARY_DAMPING, _MOST_DAMPING = 1e-10, 1e-2, 1e8
 # The share of the promised gain that a step must deliver for the model to be trusted.
 _TRUSTED = 0.3
+# Steps that may pass without a gain.
+_PATIENCE = 20
 _EPS = float(np.finfo(float).eps)
 
 
@@ -51,6 +53,13 @@ class _Proposal:
     typical: float
     metric: Array
 
+    def is_unresolved(self, unit: float) -> bool:
+        """Whether rounding swamps the model, as it does once the scale of some rows is on its way to zero.
+
+        Standing still gains nothing, so a minimum that is worse than that was not found.
+        """
+        return bool(max(self.blur.max(initial=0), -self.gain) > 1e-3 * max(self.typical, unit))
+
 
 @np.errstate(all="ignore")  # a run to infinity ends in a status, not in warnings
 def minimise(
@@ -68,15 +77,11 @@ def minimise(
     damping = _LEAST_DAMPING if near.metric is None else _WARY_DAMPING / 100
     for _ in range(steps):
         proposal = _propose(near, point, last, damping)
-        # A scale that has sunk to the rounding of the residuals is on its way to zero.
-        if (
-            proposal is None
-            or damping > _MOST_DAMPING
-            or proposal.blur.max(initial=0) > 1e-3 * max(proposal.typical, unit)
-        ):
+        is_stuck = len(history) > _PATIENCE and history[-1] > history[-_PATIENCE] - rounding(objective, history[-1])
+        if proposal is None or is_stuck or damping > _MOST_DAMPING or proposal.is_unresolved(unit):
             stop = Stop.NO_DESCENT
             break
-        step, gain = proposal.minimum.step, proposal.gain
+        step, gain = proposal.minimum.step, max(proposal.gain, 0)
         blur = 4 * float(proposal.blur[proposal.minimum.at_zero].sum())
         noise, undamped, drift = rounding(objective, history[-1]) + blur, gain * max(damping, 1), objective.drift(step)
         level_steps = level_steps + 1 if undamped <= noise else 0
@@ -126,7 +131,7 @@ def _propose(near: Neighbourhood, point: Array, last: Minimum | None, damping: f
     true = dataclasses.replace(pieces, hessian=pieces.hessian + damping * metric)
     if (better := absolute.on_face(true, minimum)) is not None and true.gain(better.step) >= gain:
         minimum, gain = better, true.gain(better.step)
-    return _Proposal(minimum, max(gain, 0), _EPS * (abs(pieces.slopes) @ np.abs(point)), pieces.typical, metric)
+    return _Proposal(minimum, gain, _EPS * (abs(pieces.slopes) @ np.abs(point)), pieces.typical, metric)
 
 
 def convex(hessian: Array, metric: Array) -> Array:

@@ -18,6 +18,8 @@ from lossmith.solvers.objective import Evaluation, Objective, Solution, Stop
 FIRST_REACH = 3.0
 # Near an optimum the next step hardly moves any row. Near a boundary it moves some by about 1, for ever.
 SETTLED, DRIFTING = 0.2, 0.3
+# A change in a unit-free predictor, over a whole fit, that only a run to infinity explains.
+RUN_OFF = 8.0
 _NEARLY_SINGULAR = 1e-11
 
 
@@ -86,10 +88,12 @@ def _search(
     for attempt in range(100):
         trial = objective.evaluate(point + length * step, 2 if attempt == 0 else 0)
         change = trial.value - now.value
-        lowered = change <= 1e-4 * length * slope + noise * (attempt == 0)
-        if attempt == 0 and not lowered and max(change, -slope) < 1e-2 * unit:
-            # Large terms that cancel can blur the value, and still leave the gradient sharp.
-            lowered = abs(float(trial.gradient @ step)) < -0.1 * slope
+        # A shortened step must gain more than the last digits of the value, or such steps could go on for ever.
+        lowered = change <= 1e-4 * length * slope + (noise if attempt == 0 else -noise / 100)
+        if attempt == 0 and not lowered and abs(float(trial.gradient @ step)) < -0.1 * slope:
+            # Large terms that cancel can blur the value, and still leave the derivatives sharp.
+            is_one_bowl = np.allclose(trial.hessian.diagonal(), now.hessian.diagonal(), rtol=1e-3, atol=0)
+            lowered = is_one_bowl or max(change, -slope) < 1e-2 * unit
         if lowered and np.isfinite(change):
             trial = trial if attempt == 0 else objective.evaluate(point + length * step, 2)
             if trial.is_finite:

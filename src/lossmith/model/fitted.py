@@ -73,6 +73,8 @@ class Model:
     history: History
     notes: tuple[str, ...]
     training: Training | None = transient()
+    # Where `fit_arrays` was given a data frame, its columns' names by option, so that new frames are read by name.
+    frame_columns: dict[str, tuple[str, ...]] | None = None
 
     @property
     def family(self) -> Family:

@@ -1,4 +1,4 @@
-"""Bounds for any solver: a coefficient that runs into one is held there, until its gradient points back inside."""
+"""Bounds for any solver: a coefficient that runs into one is held there, unless letting it go lowers the loss."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lossmith.arrays import Array
+from lossmith.solvers.newton import rounding
 from lossmith.solvers.objective import Objective, Solution, Stop
 from lossmith.solvers.views import Blocked, View
 
@@ -26,7 +27,8 @@ def minimise(
         return Solution(base, math.inf, Stop.BAD_START, (math.inf,), 0 * base)
     moved = (directions != 0).any(axis=1)
     held = moved & ((point == lower) | (point == upper))
-    for _ in range(10 + 10 * len(point)):
+    best, untried = None, held
+    for _ in range(10 + 20 * len(point)):
         view = View(point, directions[:, ~(directions[held] != 0).any(axis=0)], lower=lower, upper=upper)
         try:
             found = solve(view)
@@ -36,18 +38,21 @@ def minimise(
             continue
         point, history = np.clip(view.whole(found.point), lower, upper), [*history, *found.history]
         found = dataclasses.replace(found, point=point, step=view.whole_step(found.step), history=tuple(history))
-        if not found.succeeded or (freed := _to_free(objective, point, held, point == lower)) is None:
-            return found
-        held[freed] = False
+        if best is None or found.value < best.value - rounding(objective, best.value):
+            best, untried = found, held.copy()
+        if not (best.succeeded and untried.any()):
+            return best
+        # Beside a kink the gradient can have either sign, so every held coefficient gets one try at leaving.
+        freed = _steepest(objective, best.point, untried, best.point == lower)
+        point, held = best.point, moved & ((best.point == lower) | (best.point == upper))
+        held[freed] = untried[freed] = False
     return Solution(point, objective.evaluate(point, 0).value, Stop.STEP_LIMIT, tuple(history), 0 * point)
 
 
-def _to_free(objective: Objective, point: Array, held: Array, is_low: Array) -> int | None:
-    """The held coefficient that gains most by leaving its bound, if any gains more than rounding."""
-    if not held.any():
-        return None
+def _steepest(objective: Objective, point: Array, among: Array, is_low: Array) -> int:
+    """The coefficient that seems to gain most by leaving its bound."""
     found = objective.evaluate(point, 2)
-    inwards = np.where(is_low, -found.gradient, found.gradient) * held
+    inwards = np.where(is_low, -found.gradient, found.gradient)
     with np.errstate(all="ignore"):
-        gains = np.where(inwards > 0, inwards**2 / np.abs(found.hessian.diagonal()), 0)
-    return int(gains.argmax()) if gains.max() > 1e-12 * objective.weight / objective.rows else None
+        gains = np.nan_to_num(inwards / np.sqrt(np.abs(found.hessian.diagonal())))
+    return int(np.flatnonzero(among)[gains[among].argmax()])

@@ -215,7 +215,7 @@ def _updated(
         with np.errstate(all="ignore"):
             wish = np.nan_to_num(np.log(np.maximum(left, 1e-3 * _VANISHED) / (strengths * (roughness @ mode**2))))
         # Freedom well below zero means that the scale is still taking up what these effects should explain.
-        is_idle = (-_STARVED < left) & (left <= 0)
+        is_idle = (left > -_STARVED) & (left <= 0)
         wish = np.where(left < _VANISHED, np.minimum(wish, 0) * ~is_idle, wish).clip(-_STRIDE, _STRIDE)
         # The plain update creeps where the optimum is flat or at infinity, so a run of like steps lengthens.
         boost = np.where(wish * last > 0, 2 * boost, np.maximum(boost / 4, 1))

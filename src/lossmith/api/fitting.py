@@ -1,17 +1,23 @@
-"""`fit` and `fit_arrays`."""
+"""`fit`, `fit_arrays` and `load`."""
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
+import os
 from typing import Any
 
+import numpy as np
+
+from lossmith.api.bare import column_names
 from lossmith.api.result import Fit
-from lossmith.errors import warn
+from lossmith.errors import InputError, warn
 from lossmith.families.family import Family
 from lossmith.families.registry import family_named
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.recipe import given_name, make_recipe
+from lossmith.model.storage.file import load_model
 from lossmith.tables.columns import as_matrix
 from lossmith.tables.table import as_table
 from lossmith.tables.wanted import named_in
@@ -45,15 +51,23 @@ def fit_arrays(X: Any, y: Any, family: str | Family = "gaussian", *, intercept: 
     `X` is a dense array of either order, which is not copied, or a SciPy sparse matrix. A further parameter takes
     a matrix of its own (`sigma=Z`) or a number. `weights` and `offset` are arrays. The rest is as for `fit`.
     """
-    family = family_named(family)
+    if not isinstance(intercept, numbers.Integral | np.bool_) or intercept not in (0, 1):
+        raise InputError(f"intercept must be True or False, and is {intercept!r:.60}.")
+    family, names = family_named(family), {"X": column_names(X)}
     columns: dict[str, Any] = {given_name("X"): as_matrix("X", X), given_name("y"): y}
     for option in family.options[1:]:
         value = options.get(option)
         if value is not None and not isinstance(value, str | numbers.Real):
             if value is not X:
-                columns[given_name(option)] = as_matrix(option, value)
+                columns[given_name(option)], names[option] = as_matrix(option, value), column_names(value)
             options[option] = f"~ `{given_name('X' if value is X else option)}`"
-    return fit(f"`{given_name('y')}` ~ {int(intercept)} + `{given_name('X')}`", columns, family, **options)
+    found = fit(f"`{given_name('y')}` ~ {int(intercept)} + `{given_name('X')}`", columns, family, **options)
+    return Fit(dataclasses.replace(found.model, frame_columns=names)) if any(names.values()) else found
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """The fit that `Fit.save` wrote. Nothing in the file is run, and a damaged one is refused."""
+    return Fit(load_model(path))
 
 
 def announced(model: Model) -> Fit:

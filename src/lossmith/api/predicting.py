@@ -5,27 +5,28 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lossmith.api.base import FitBase
+from lossmith.api.unsupervised import membership_of
 from lossmith.arrays import Array
-from lossmith.errors import InputError
+from lossmith.errors import InputError, listed
 from lossmith.model.fitted import Model
+from lossmith.model.inference.prediction import prediction_interval
 from lossmith.model.progress import progress
 from lossmith.model.reading import wanted_by
+from lossmith.model.recipe import given_name
 from lossmith.tables.partitioned import Partitioned, Surveyed
 from lossmith.tables.partitions import reported
 from lossmith.tables.table import Table
 from lossmith.writing import means_folder, new_folder, require_apart
-
-if TYPE_CHECKING:
-    from lossmith.api.result import Fit
 
 
 class PredictingMethods(FitBase):
@@ -47,7 +48,10 @@ class PredictingMethods(FitBase):
         then the mean, the `quantiles`, the ends of an `interval` of that level, the `parameters` and the `membership`.
         """
         kept = None if keep is None else (keep,) if isinstance(keep, str) else tuple(keep)
-        wanted = Predictions(self.model, tuple(np.ravel(quantiles)), interval, parameters, membership, kept)
+        asked = tuple(quantiles) if isinstance(quantiles, Iterable) else (quantiles,)
+        if not all(isinstance(probability, numbers.Real) for probability in asked):
+            raise InputError(f"quantiles must be probabilities, such as [0.05, 0.95], and is {quantiles!r:.60}.")
+        wanted = Predictions(self.model, tuple(map(float, asked)), interval, parameters, membership, kept)
         return wanted.write(new, path)
 
 
@@ -80,6 +84,12 @@ class Predictions:
         from lossmith.tables.reader import PARQUET_SUFFIXES
         from lossmith.tables.writers import write_batches
 
+        needed = wanted_by(self.model).predictors
+        if arrays := [option for option in ("X", *self.model.recipe.sources) if given_name(option) in needed]:
+            raise InputError(
+                f"This fit was given {listed(arrays)} as an array, which a table of new rows cannot supply. "
+                "Use predict or distribution, or fit a formula and name the columns."
+            )
         typed = means_folder(path) or Path(path).suffix.lower() in PARQUET_SUFFIXES
         light = dataclasses.replace(self, model=dataclasses.replace(self.model, training=None), typed=typed)
         pieces = pieces_of(source)
@@ -102,14 +112,13 @@ class Predictions:
 
     def batches(self, pieces: Sequence[Any]) -> Iterator[Any]:
         """Arrow tables, all with the columns of the first."""
-        from lossmith.api.result import Fit
         from lossmith.tables.pieces import batches_of
 
-        fit, wanted, keep = Fit(self.model), wanted_by(self.model), self.keep
+        wanted, keep = wanted_by(self.model), self.keep
         for piece in pieces:
             for cells, table in reported(batches_of(piece, wanted, keep)):
                 keep = tuple(cells)
-                yield _beside(cells, self._columns(fit, table), table, wanted.numbers if self.typed else ())
+                yield _beside(cells, self._columns(table), table, wanted.numbers if self.typed else ())
 
     def _write_piece(self, target: Path, piece: Any) -> int:
         from lossmith.tables.writers import write_batches
@@ -119,9 +128,10 @@ class Predictions:
         # An empty partition of a data frame may not know the types of its columns.
         return write_batches(itertools.chain([first], batches), target) if len(first) else 0
 
-    def _columns(self, fit: Fit, table: Table) -> dict[str, Any]:
-        distribution, classes = fit.distribution(table), fit.classes
-        if fit.family.support == "classes":
+    def _columns(self, table: Table) -> dict[str, Any]:
+        model = self.model
+        distribution, classes = model.distribution(table), model.inputs.classes
+        if model.family.support == "classes":
             columns = _by_class(classes or (), distribution.mean())
         else:  # the mean of a response with two labels is the probability of the second
             columns = self._by_response("mean" if classes is None else f"p_{classes[-1]}", distribution.mean())
@@ -129,12 +139,12 @@ class Predictions:
             values = distribution.quantile(probability)
             columns |= self._by_response(f"q{probability:.12g}", values)
         if self.interval is not None:
-            for name, values in zip(("lower", "upper"), fit.interval(table, self.interval), strict=True):
+            for name, values in zip(("lower", "upper"), prediction_interval(model, table, self.interval), strict=True):
                 columns |= self._by_response(name, values)
         if self.parameters:
             columns |= distribution.parameters
         if self.membership:
-            columns |= {f"component_{k}": shares for k, shares in enumerate(fit.membership(table).T, start=1)}
+            columns |= {f"component_{k}": shares for k, shares in enumerate(membership_of(model, table).T, start=1)}
         return columns
 
     def _by_response(self, name: str, values: Array) -> dict[str, Any]:
@@ -154,8 +164,8 @@ def _by_class(classes: tuple[object, ...], probabilities: Array) -> dict[str, An
 def _beside(cells: dict[str, Any], predicted: dict[str, Any], table: Table, numeric: Sequence[str]) -> Any:
     import pyarrow as pa
 
-    numbers = {name: table.numbers(name).values for name in numeric if name in cells and cells[name].type == "string"}
-    columns = cells | numbers
+    parsed = {name: table.numbers(name).values for name in numeric if name in cells and cells[name].type == "string"}
+    columns = cells | parsed
     for name, values in predicted.items():
         while name in columns:
             name = f"predicted_{name}"

@@ -2,11 +2,10 @@
 
 from lossmith.api.comparing import Comparison, compare
 from lossmith.api.curves import fit_curve
-from lossmith.api.fitting import fit, fit_arrays
+from lossmith.api.fitting import fit, fit_arrays, load
 from lossmith.api.inference import likelihood_ratio_test
 from lossmith.api.objective import Objective, objective
 from lossmith.api.result import Fit
-from lossmith.api.storage import load
 from lossmith.api.values import fit_distribution
 from lossmith.assess.scores import Scores
 from lossmith.assess.splits import split

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -11,21 +12,20 @@ from lossmith.api.assessment import AssessmentMethods
 from lossmith.api.inference import InferenceMethods
 from lossmith.api.penalised import PenalisedMethods
 from lossmith.api.predicting import PredictingMethods, mean_by_part
-from lossmith.api.storage import StorageMethods
 from lossmith.api.unsupervised import UnsupervisedMethods
 from lossmith.arrays import Array
+from lossmith.assess.scores import checked_level
 from lossmith.families.derivation import Derivation
 from lossmith.families.family import Family
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import ByParameter
 from lossmith.model.inference.covariance import with_errors
+from lossmith.model.storage.file import save_model
 from lossmith.model.summary import Summary, coefficient_table, summarise
 from lossmith.solvers.history import History
 
 
-class Fit(
-    InferenceMethods, AssessmentMethods, PenalisedMethods, PredictingMethods, StorageMethods, UnsupervisedMethods
-):
+class Fit(InferenceMethods, AssessmentMethods, PenalisedMethods, PredictingMethods, UnsupervisedMethods):
     """A fitted model. Print it for the assumption, the loss that it implies, and the coefficients.
 
     Methods that take `new` accept whatever `fit` accepts as a table, or a matrix after `fit_arrays`. Without
@@ -84,11 +84,15 @@ class Fit(
 
     def table(self, level: float = 0.95, kind: str | None = None, *, cluster: Any = None) -> pd.DataFrame:
         """Estimates, Wald tests and intervals, a row per coefficient. Errors are chosen as in `std_errors`."""
-        return coefficient_table(with_errors(self.model, kind, cluster), level)
+        return coefficient_table(with_errors(self.model, kind, cluster), checked_level(level))
 
     def summary(self, kind: str | None = None, *, cluster: Any = None) -> Summary:
         """What printing the fit shows, with errors chosen as in `std_errors`."""
         return summarise(with_errors(self.model, kind, cluster))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON, without its training rows. The file appears whole or not at all."""
+        save_model(self.model, path)
 
     def __repr__(self) -> str:
         return str(self.summary())

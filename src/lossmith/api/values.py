@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from lossmith.api.bare import table_of
 from lossmith.api.fitting import fit
 from lossmith.api.result import Fit
-from lossmith.api.unsupervised import table_of
 from lossmith.errors import InputError, listed
 from lossmith.families.family import Family
 from lossmith.families.registry import family_named

@@ -92,7 +92,8 @@ class Outcome:
         for standing, loss in zip(self.ranking.standings, self.table["loss"], strict=True):
             numbers = [_number(getattr(standing, name), style) for name, style in styles.items()]
             mark = "chosen" if standing is self.ranking.choice else "tied" if standing.tied else ""
-            rows.append((standing.candidate.name, *numbers, str(standing.coefficients or "-"), mark, loss))
+            brief = _NAMELESS if loss.endswith(_NAMELESS) else loss  # the row already names the family
+            rows.append((standing.candidate.name, *numbers, str(standing.coefficients or "-"), mark, brief))
         return rows
 
     def __str__(self) -> str:

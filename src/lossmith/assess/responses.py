@@ -12,6 +12,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import InputError, LossmithError
 from lossmith.families.modifiers import CENSORING
+from lossmith.families.registry import family_named
 from lossmith.hypotheses.features import Factor
 from lossmith.hypotheses.formula import responses_of
 from lossmith.hypotheses.learning import learn, learn_scalar
@@ -47,8 +48,7 @@ def read_response(formula: str, table: Table, options: Mapping[str, Any]) -> Rea
     """The families that suit the response of `formula`. The table has no gaps in the columns used."""
     sources = responses_of(formula)
     if len(sources) > 1:
-        values = np.column_stack([learn_scalar(source, table).values(table) for source in sources])
-        if (values > 0).all() and np.allclose(values.sum(axis=1), 1, rtol=1e-6, atol=0):
+        if _are_shares([learn_scalar(source, table).values(table) for source in sources]):
             return Reading("shares of a whole", ("dirichlet",))
         return Reading("several real numbers", ("multivariate_gaussian",))
     if "trials" in options:
@@ -72,6 +72,13 @@ def read_response(formula: str, table: Table, options: Mapping[str, Any]) -> Rea
     if any(option in options for option in CENSORING):
         return _censored(y, options)
     return _measured(y)
+
+
+def _are_shares(columns: list[Array]) -> bool:
+    """Whether the Dirichlet family takes these rows, which it does even if they were rounded."""
+    family = family_named("dirichlet").adapted(tuple(f"y{k}" for k in range(len(columns))))
+    inside = all(family.domain.contains(values).all() for values in columns)
+    return inside and all(requirement.holds.all() for requirement in family.requirements(columns))
 
 
 def _yes_or_no(options: Mapping[str, Any]) -> Reading:

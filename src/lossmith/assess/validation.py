@@ -111,13 +111,13 @@ class Evidence:
 def cross_validate(field: Field, folding: Folding, level: float) -> tuple[list[Trial], Evidence]:
     """For rows in memory. Whole weights count repeated rows, which random folds deal out one by one."""
     table, trials = field.table, [Trial(candidate) for candidate in field.candidates]
-    weights, random = weights_of(field.candidates[0].recipe, table), np.random.default_rng(folding.seed)
+    weights = weights_of(field.candidates[0].recipe, table)
     dealt = folding.group is None and folding.time is None and bool(weights.max() > 1) and are_repeats(weights)
-    sides = _dealt_out(weights, folding, random) if dealt else _whole_rows(field, weights, folding)
+    sides = _dealt_out(weights, folding) if dealt else _whole_rows(field, weights, folding)
     if not all(kept.any() and held.any() for kept, held in sides):
         raise InputError(f"There are too few rows with a weight above zero for {folding.count} folds. Use fewer.")
     tests = [np.flatnonzero(held) for _, held in sides]
-    share = CHECKED_ROWS / sum(map(len, tests))
+    share, random = CHECKED_ROWS / sum(map(len, tests)), np.random.default_rng(folding.seed)
     for (kept, held), rows in zip(sides, tests, strict=True):
         train, test = table.take(np.flatnonzero(kept)), table.take(rows)
         if dealt:
@@ -152,8 +152,9 @@ def _whole_rows(field: Field, weights: Array, folding: Folding) -> list[tuple[Ar
     return [(weights * kept, weights * held) for kept, held in marks]
 
 
-def _dealt_out(weights: Array, folding: Folding, random: np.random.Generator) -> list[tuple[Array, Array]]:
-    folds(Table((), int(min(weights.sum(), 10_000)), str), folding.count)  # which checks the count
+def _dealt_out(weights: Array, folding: Folding) -> list[tuple[Array, Array]]:
+    folds(Table((), int(min(weights.sum(), 10_000)), str), folding.count, seed=folding.seed)  # which checks both
+    random = np.random.default_rng(folding.seed)
     shares = random.multinomial(weights.astype(np.int64), np.full(folding.count, 1 / folding.count))
     return [(weights - held, held) for held in shares.T.astype(float)]
 

@@ -1,0 +1,76 @@
+"""What may stand in for a table or an option, at the public functions."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import scipy.sparse
+
+import lossmith as ls
+
+
+@pytest.fixture
+def rows(rng):
+    X = pd.DataFrame(rng.normal(size=(80, 2)), columns=["a", "b"])
+    return X, 3 * X.a + rng.normal(size=80)
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])
+def test_frames_are_matched_by_name_after_fit_arrays(rows, library, tmp_path):
+    X, y = rows
+    fit = ls.fit_arrays(library(X), y, sigma=library(X))
+    fit.save(tmp_path / "model.json")
+    expected = fit.distribution(X.to_numpy(), sigma=X.to_numpy()).quantile(0.9)
+    turned = library(X.assign(other="text")[["b", "other", "a"]])
+    for each in (fit, ls.load(tmp_path / "model.json"), pickle.loads(pickle.dumps(fit))):
+        assert each.distribution(turned, sigma=turned).quantile(0.9) == pytest.approx(expected, rel=1e-12)
+    with pytest.raises(ls.InputError, match="had the column 'b'"):
+        fit.predict(library(X.rename(columns={"b": "c"})))
+
+
+def test_frames_without_names_go_by_position(rows):
+    X, y = rows
+    fit, bare = ls.fit_arrays(X, y), pd.DataFrame(X.to_numpy())
+    assert fit.predict(bare) == pytest.approx(fit.predict())
+    assert ls.fit_arrays(bare, y).predict(X) == pytest.approx(fit.predict())
+
+
+@pytest.mark.parametrize("kind", [np.array, scipy.sparse.csr_array])
+def test_a_spread_that_shared_x_may_be_given_it_again(rows, kind):
+    X, y = kind(rows[0].to_numpy()), rows[1]
+    fit = ls.fit_arrays(X, y, sigma=X)
+    assert (fit.distribution(X[:3], sigma=X[:3]).std() == fit.distribution(X[:3]).std()).all()
+    with pytest.raises(ls.InputError, match="sigma was X itself"):
+        fit.distribution(X[:3], sigma=X[3:6])
+
+
+def test_values_alone_are_scored_without_a_table(rows):
+    y = rows[1]
+    fit = ls.fit_distribution(y)
+    assert fit.evaluate(y).nll == pytest.approx(-fit.log_likelihood / len(y))
+    assert fit.distribution([1, 2, 3]).mean() == pytest.approx([y.mean()] * 3)
+
+
+def test_rounded_shares_are_compared_as_shares(rng):
+    shares = rng.dirichlet([20, 50, 30], 60).round(2)
+    assert np.abs(shares.sum(axis=1) - 1).max() > 0.005
+    assert ls.compare("a + b + c ~ 1", dict(zip("abc", shares.T, strict=True))).best.family.name == "dirichlet"
+
+
+def test_mistaken_options_get_our_own_errors(rows, tmp_path):
+    X, y = rows
+    table, path = X.assign(y=y, w=2), tmp_path / "out.csv"
+    fit = ls.fit("y ~ a", table)
+    for call, words in [
+        (lambda: ls.fit_arrays(X, y, intercept="no"), "intercept must be"),
+        (lambda: fit.table("robust"), "level must"),
+        (lambda: ls.compare("y ~ a", table, "gaussian", seed=-1), "seed must"),
+        (lambda: ls.compare("y ~ a", table, "gaussian", seed=-1, weights="w"), "seed must"),
+        (lambda: fit.write_predictions(table, path, quantiles="0.5"), "quantiles must"),
+        (lambda: ls.fit_arrays(X, y).write_predictions(X, path), "'X' as an array"),
+    ]:
+        with pytest.raises(ls.InputError, match=words):
+            call()

@@ -185,8 +185,6 @@ def mixed(family: Family, members: int) -> Family:
 
 def set_up_flexible(problem: Problem) -> Flexible:
     problem.refuse_smooths()
-    if others := problem.recipe.methods.keys() & {"solver", "penalty", "start"}:
-        raise InputError(f"A network or trees are trained in their own way. Leave out {' and '.join(sorted(others))}.")
     if problem.likelihood.feasible.free_symbols:
         raise InputError("A network or trees could leave the range that this link allows. Use the default link.")
     (batch,) = problem.batches.batches

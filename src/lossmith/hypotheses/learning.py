@@ -6,7 +6,7 @@ import ast
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
@@ -104,7 +104,7 @@ def _transform(call: ast.Call, table: Table) -> Feature:
     """Call one of `TRANSFORMS`. Each argument is read as its annotation asks, and is otherwise a literal."""
     name = called_name(call) or ""
     function = TRANSFORMS[name]
-    signature = inspect.signature(function)
+    signature, types = inspect.signature(function), get_type_hints(function)
     options = list(signature.parameters)[1:]
     for keyword in call.keywords:
         if keyword.arg not in options:
@@ -112,7 +112,7 @@ def _transform(call: ast.Call, table: Table) -> Feature:
     try:
         bound = signature.bind(table, *call.args, **{str(k.arg): k.value for k in call.keywords})
         for option, node in list(bound.arguments.items())[1:]:
-            bound.arguments[option] = _argument(node, signature.parameters[option].annotation, table)
+            bound.arguments[option] = _argument(node, types[option], table)
         return function(*bound.args, **bound.kwargs)
     except InputError:
         raise
@@ -122,12 +122,13 @@ def _transform(call: ast.Call, table: Table) -> Feature:
         ) from None
 
 
-def _argument(node: ast.expr, wanted: str, table: Table) -> Any:
-    if "Feature" in wanted:
+def _argument(node: ast.expr, annotation: Any, table: Table) -> Any:
+    wanted = (annotation, *get_args(annotation))
+    if Feature in wanted:
         return _learn(node, table)
-    if "Scalar" in wanted:
+    if Scalar in wanted:
         return scalar(node, table)
-    return node if "ast." in wanted else ast.literal_eval(node)
+    return node if ast.expr in wanted else ast.literal_eval(node)
 
 
 def factor(table: Table, x: ast.expr, levels: Sequence[Level] | None = None, reference: Level | None = None) -> Factor:

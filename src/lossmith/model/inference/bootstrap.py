@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,10 +23,10 @@ from lossmith.model.inference.propagation import critical_value, require_uncerta
 from lossmith.model.inference.revisit import only_batch, original_table
 from lossmith.model.problem import Batch
 from lossmith.tables.batches import Batches
-from lossmith.threads import single_threaded_blas
+from lossmith.threads import chunks, single_threaded_blas
 
 _PURPOSE = "The bootstrap"
-_MAX_OBSERVATIONS = 20_000_000
+_MAX_OBSERVATIONS, _DRAWN_AT_ONCE = 20_000_000, 200_000
 _UNKNOWN_CENSORING = {
     "event": "when the rows that had their event would have been censored",
     "upper": "into which intervals other responses would have fallen",
@@ -79,8 +80,8 @@ def bootstrap(model: Model, replicates: int, seed: int | None) -> Bootstrap:
     batch, truth = _one_row_each(batch, model.distribution(original_table(model, _PURPOSE)))
     random, index, draws = np.random.default_rng(seed), coefficient_index(model), []
     with single_threaded_blas():
-        for _ in range(replicates):
-            drawn = dataclasses.replace(batch, data=_drawn_data(model, batch, truth, random))
+        for y in _responses(truth, replicates, random):
+            drawn = dataclasses.replace(batch, data=_as_recorded(model, batch, y))
             try:
                 draws.append(_coefficients(fit_problem(dataclasses.replace(problem, batches=Batches([drawn])))))
             except LossmithError as error:
@@ -106,12 +107,17 @@ def _one_row_each(batch: Batch, truth: Distribution) -> tuple[Batch, Distributio
     return dataclasses.replace(batch.take(rows), weights=None), truth.take(rows)
 
 
-def _drawn_data(model: Model, batch: Batch, truth: Distribution, random: np.random.Generator) -> tuple[Array, ...]:
+def _responses(truth: Distribution, replicates: int, random: np.random.Generator) -> Iterator[Array]:
+    """Many replicates are drawn at once, since a numerical sampler's cost is mostly in setting up."""
+    for part in chunks(slice(0, replicates), max(_DRAWN_AT_ONCE // truth.rows, 1)):
+        yield from truth.sample(part.stop - part.start, random)
+
+
+def _as_recorded(model: Model, batch: Batch, y: Array) -> tuple[Array, ...]:
     count = len(model.family.responses)
     known = dict(zip((each.name for each in model.family.known), batch.data[count:], strict=True))
-    y = truth.sample(seed=random)
     if model.family.support == "classes":
-        y = pd.Index(truth.classes, dtype=object).get_indexer(y).astype(float)
+        y = pd.Index(model.inputs.classes, dtype=object).get_indexer(y).astype(float)
     lowest, highest = known.get("censor_below", -np.inf), known.get("censor_above", np.inf)
     if model.family.domain.discrete:
         lowest, highest = np.floor(lowest), np.ceil(highest)

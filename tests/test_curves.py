@@ -194,3 +194,15 @@ def test_a_large_table_with_next_to_no_noise(noise, rng):
     rows = doses(1_500).assign(y=lambda t: 200 * t.c / (0.1 + t.c) + noise * rng.normal(size=len(t)))
     with contextlib.nullcontext() if noise else pytest.warns(ls.LossmithWarning, match="residuals are all zero"):
         assert_allclose(values(ls.fit_curve(f"y ~ {SATURATION}", rows, START).coefficients)[:2], [200, 0.1], rtol=1e-11)
+
+
+@pytest.mark.filterwarnings("ignore:The best fit within the bounds")
+@pytest.mark.parametrize("seed", range(8))
+def test_a_bound_holds_under_a_loss_with_kinks(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0.1, 3, 100)
+    table = {"x": x, "y": 2 + 1.5 * x**0.2 + rng.laplace(0, 0.3, 100)}
+    options = {"family": "laplace", "start": {"a": 1, "b": 1, "k": 0.2}, "bounds": {"k": (0.2, 3)}}
+    found = ls.fit_curve("y ~ a + b * x^k", table, **options).log_likelihood
+    for k in (0.2, 0.21, 0.3):
+        assert found >= ls.fit(f"y ~ I(x**{k})", table, "laplace").log_likelihood - 1e-8

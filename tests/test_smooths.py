@@ -13,7 +13,8 @@ import lossmith as ls
 from lossmith.hypotheses.features import Plain
 from lossmith.hypotheses.smooths import Smooth
 from lossmith.hypotheses.splines import Margin
-from lossmith.hypotheses.summaries import _thinned
+from lossmith.model.problem import prepare
+from lossmith.tables.table import as_table
 
 RANDOM = np.random.default_rng(1)
 ROWS = 600
@@ -303,9 +304,53 @@ def test_misuse_is_named(formula, options, words):
         ls.fit(formula, DATA, **options)
 
 
-def test_knots_of_very_many_values_do_not_depend_on_how_they_are_split(rng):
-    values = rng.normal(size=120_000)
-    halves = _thinned(np.append(_thinned(values[:70_000]), _thinned(values[70_000:])))
-    np.testing.assert_array_equal(halves, _thinned(values))
-    assert (halves[0], halves[-1]) == (values.min(), values.max())
-    np.testing.assert_allclose(np.quantile(halves, [0.1, 0.5]), np.quantile(values, [0.1, 0.5]), atol=0.02)
+@pytest.mark.parametrize("power", [1, 3])
+def test_knots_of_very_many_values_depend_on_neither_units_nor_files(rng, tmp_path, power):
+    x = rng.normal(size=60_000) ** power
+    table = pd.DataFrame({"x": x, "y": rng.normal(size=len(x))})
+    for name, part in enumerate((table[:25_000], table[25_000:])):
+        part.to_parquet(tmp_path / f"{name}.parquet")
+
+    def knots(rows):
+        problem = prepare(ls.fit("y ~ s(x)", DATA).model.recipe, as_table(rows))
+        return np.array(problem.encoders[0].penalised[0][0].feature.margins[0].knots)
+
+    found = knots(table)
+    np.testing.assert_array_equal(knots(ls.File(tmp_path / "*.parquet", memory="1MB")), found)
+    np.testing.assert_array_equal(knots(table.assign(x=2.54e-9 * x)), 2.54e-9 * found)
+    assert (found[0], found[-1]) == (x.min(), x.max())
+    np.testing.assert_allclose(np.mean(x[:, None] <= found, axis=0), np.linspace(0, 1, len(found)), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "degrees"),
+    [
+        ("I(1 + 2 * x) ~ s(x)", "gaussian", [1]),
+        ("I(1e-9 * x) ~ s(x) + re(g)", "gaussian", [1, 0]),
+        ("I(1 + 2 * x) ~ s(x)", "laplace", [1]),
+        ("I(x**2) ~ s(x)", "gaussian", [19]),
+        ("I(x + (g == 'b')) ~ x + re(g)", "gaussian", [3]),
+    ],
+)
+def test_rows_without_noise_give_the_limiting_fit(tmp_path, formula, family, degrees):
+    with pytest.warns(ls.LossmithWarning, match="residuals are all zero"):
+        fit = ls.fit(formula, DATA, family)
+    assert fit.log_likelihood == np.inf
+    assert fit.smooths().edf.tolist() == degrees
+    assert np.isnan(fit.std_errors()["mu"]["Intercept"])
+    fit.save(tmp_path / "model.json")
+    truth = ls.fit(formula.split("~")[0] + "~ 1", DATA).model.inputs.responses[0].values(as_table(DATA))
+    for limit in ls.load(tmp_path / "model.json").interval(DATA):
+        np.testing.assert_allclose(limit, truth, atol=1e-12 * truth.max())
+
+
+def test_a_curve_whose_only_noise_is_in_the_tenth_digit_is_followed():
+    fit = ls.fit("y ~ s(x, k=20)", DATA.assign(y=(DATA.x**2).round(10)))
+    assert error(fit, DATA.x**2) < 1e-10
+
+
+@pytest.mark.parametrize("noise", [0.1, 1e-4])
+def test_a_few_groups_that_dwarf_the_noise_are_hardly_shrunk(noise):
+    table = DATA.assign(y=DATA.g.map({"a": 1, "b": 7, "c": 3}) + DATA.x + noise * NOISE)
+    shrunk, free = ls.fit("y ~ x + re(g)", table), ls.fit("y ~ x + g", table)
+    np.testing.assert_allclose(shrunk.predict(), free.predict(), atol=0.01 * noise)

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import lossmith as ls
 from lossmith.model.inference import clusters
+from lossmith.tables.table import as_table
 
 smf = pytest.importorskip("statsmodels.formula.api")
 sm = pytest.importorskip("statsmodels.api")
@@ -204,4 +205,26 @@ def test_a_smooth_keeps_its_own_errors_and_refuses_the_rest(rows):
     (lower, upper), (below, above) = fit.confidence_band(), fit.interval()
     assert (np.diff([below, lower, fit.predict(), upper, above], axis=0) > 0).all()
     with pytest.raises(ls.InputError, match="does not hold for a fit with smooths"):
-        fit.std_errors("robust")
+        fit.term_tests()
+    with pytest.raises(ls.InputError, match=r"not offered beside re\(\)"):
+        ls.fit("real ~ s(x) + re(firm)", rows).std_errors("robust")
+
+
+@pytest.mark.parametrize("by_firm", [False, True])
+@pytest.mark.parametrize(
+    ("formula", "options"), [("real ~ g + s(x, k=8)", {}), ("real ~ g + x", {"penalty": ls.Ridge(0.3)})]
+)
+def test_under_a_prior_the_sandwich_swaps_the_information_for_the_scores(rows, formula, options, by_firm):
+    rows["real"] += np.sin(2 * rows.x)
+    fit = ls.fit(formula, rows, **options)
+    design = fit.model.predictors.encoders[0].design(as_table(rows)).dense()
+    sigma, residuals = np.exp(fit.coefficients["sigma"]["Intercept"]), rows.real.to_numpy() - fit.predict()
+    scores = np.c_[design * residuals[:, None] / sigma**2, (residuals / sigma) ** 2 - 1]
+    information = np.c_[design.T @ design / sigma**2, 2 * scores[:, :-1].sum(axis=0)]
+    information = np.r_[information, [np.r_[information[:, -1], 2 * np.sum((residuals / sigma) ** 2)]]]
+    if by_firm:
+        scores = pd.DataFrame(scores).groupby(rows.firm).sum().to_numpy()
+    bayesian = fit.covariance().to_numpy()
+    expected = bayesian + bayesian @ (scores.T @ scores - information) @ bayesian
+    found = fit.covariance("HC0", cluster="firm" if by_firm else None).to_numpy()
+    assert_allclose(found[:-1, :-1], expected[:-1, :-1], rtol=1e-3, atol=1e-5 * expected.max())

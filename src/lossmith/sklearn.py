@@ -16,6 +16,7 @@ from lossmith.errors import InputError, SeparationError, unknown, warn
 from lossmith.extras import require
 from lossmith.families.family import Family
 from lossmith.families.registry import family_named
+from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.distribution import Distribution
 from lossmith.model.recipe import given_name
 from lossmith.tables.columns import Labels, Level, as_matrix
@@ -107,9 +108,9 @@ class _Estimator(BaseEstimator):
     def _linear_part(self) -> tuple[Array, Array]:
         """The intercept and the other coefficients of each main predictor, with 0 for a column that was dropped."""
         model = self.fit_.model
-        if self.get_params(deep=False)["hypothesis"] is not None:
-            raise AttributeError("Only a linear model has coef_ and intercept_.")
         parameters, predictors = model.family.parameters, model.predictors
+        if not isinstance(predictors, LinearPredictors):
+            raise AttributeError("Only a linear model has coef_ and intercept_.")
         main = [k for k in predictors.spans if parameters[k].option == parameters[0].option]
         values = np.array([predictors.values[k] for k in main])
         has_intercept = predictors.names(main[0])[:1] == ["Intercept"]

@@ -13,7 +13,9 @@ from lossmith.tables.columns import Labels, Level
 from lossmith.tables.partitioned import Surveyed, each_part
 from lossmith.tables.table import Table
 
-_MOST_DISTINCT = 50_000
+_MOST_DISTINCT, _SELECTED = 50_000, 2_000
+# A prime, so that round values do not lie on the cuts, where rounding would choose their side.
+_CELLS = 20_011
 
 
 def row_count(table: Table) -> int:
@@ -35,23 +37,15 @@ def extent(table: Table, x: Scalar) -> tuple[float, float]:
 
 
 def distinct_values(table: Table, x: Scalar) -> Array:
-    """The values in order, without repeats. Of very many, both ends and a sample that no partitioning changes."""
+    """The values in order, without repeats. Of very many, a selection that neither units nor partitioning change."""
     found = np.zeros(0)
-    for values in each_part(table, lambda part: _thinned(x.values(part))):
-        found = _thinned(np.append(found, values)) if len(found) else values
-    return found
-
-
-def _thinned(values: Array) -> Array:
-    values = np.unique(values) + 0.0  # and so no minus zero
-    if len(values) <= _MOST_DISTINCT:
-        return values
-    keys = values.view(np.uint64)
-    for _ in range(2):
-        keys = (keys ^ keys >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
-    kept = keys <= np.partition(keys, _MOST_DISTINCT - 1)[_MOST_DISTINCT - 1]
-    kept[[0, -1]] = True
-    return values[kept]
+    for values in each_part(table, lambda part: np.unique(x.values(part))[: _MOST_DISTINCT + 1]):
+        found = np.union1d(found, values)[: _MOST_DISTINCT + 1] if len(found) else values
+    if len(found) <= _MOST_DISTINCT:
+        return found + 0.0  # and so no minus zero
+    (low, high), rows = extent(table, x), row_count(table)
+    ranks, cuts = np.linspace(0, rows - 1, _SELECTED).astype(np.int64), np.linspace(low, high, _CELLS + 1)
+    return np.union1d(_order_statistics(table, x.values, ranks, cuts, rows // _SELECTED), [high]) + 0.0
 
 
 def levels_present(table: Table, source: str | Scalar) -> tuple[Level, ...]:
@@ -75,13 +69,19 @@ def quantiles(table: Table, x: Scalar, shares: Array, low: float, high: float) -
         return np.quantile(values(table), shares)
     places = shares * (row_count(table) - 1)
     ranks = np.concatenate([np.floor(places), np.ceil(places)]).astype(np.int64)
-    below, above = np.split(_order_statistics(table, values, ranks), 2)
+    cuts = np.quantile(values(table), np.linspace(0, 1, 1001))
+    below, above = np.split(_order_statistics(table, values, ranks, cuts), 2)
     return below + (above - below) * (places - np.floor(places))
 
 
-def _order_statistics(table: Surveyed, values: Callable[[Table], Array], ranks: Array) -> Array:
-    """Narrow a bracket around each rank by counting, until it holds one distinct value. Each round is one pass."""
-    cuts = np.unique(np.r_[-np.inf, np.quantile(values(table), np.linspace(0, 1, 1001)), np.inf])
+def _order_statistics(
+    table: Table, values: Callable[[Table], Array], ranks: Array, cuts: Array, slack: int = 0
+) -> Array:
+    """Narrow a bracket around each rank by counting, until it holds one distinct value or at most `slack` rows.
+
+    The first brackets lie between the `cuts`, and each round is one pass.
+    """
+    cuts = np.unique(np.r_[-np.inf, cuts, np.inf])
 
     def tally(part: Table) -> tuple[Array, Array, Array]:
         ordered = np.r_[np.sort(values(part)), np.inf, -np.inf]
@@ -94,7 +94,7 @@ def _order_statistics(table: Surveyed, values: Callable[[Table], Array], ranks: 
         for found in each_part(table, tally):
             counts, least, most = counts + found[0], np.minimum(least, found[1]), np.maximum(most, found[2])
         bins = np.searchsorted(counts.cumsum(), ranks, side="right")
-        if (least[bins] == most[bins]).all():
+        if ((least[bins] == most[bins]) | (counts[bins] <= slack)).all():
             return least[bins]
         finer = (np.linspace(least[k], most[k], max(200_000 // len(ranks), 100)) for k in set(bins))
         cuts = np.unique(np.r_[-np.inf, *itertools.chain(finer, [np.nextafter(most[bins], np.inf)]), np.inf])

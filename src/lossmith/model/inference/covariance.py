@@ -1,7 +1,7 @@
 """The covariance of the coefficients by the method that the user chooses.
 
-A sandwich is B M B, where B is the inverse information and M the covariance of the rows' scores. A row of weight w
-counts as w identical rows throughout.
+A sandwich is B M B, where B is the inverse information and M the covariance of the rows' scores. Under a Gaussian
+prior, its precision is added both to the information and to M. A row of weight w counts as w identical rows throughout.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ import pandas as pd
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.hypotheses.design import CHUNK_CELLS, CrossProduct, backend
-from lossmith.model.fitted import Model, Uncertainty
+from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.inference.clusters import cluster_meat
 from lossmith.model.inference.propagation import covariances, require_uncertainty
-from lossmith.model.inference.revisit import batch_jacobians, expansion, revisited
+from lossmith.model.inference.revisit import batch_jacobians, expansion, unchanged_training
+from lossmith.model.inference.shrinkage import Shrunk
 from lossmith.model.kinks.corners import is_kinked
 from lossmith.model.kinks.information import sandwich_parts
 from lossmith.model.objective import RowLoss
@@ -78,7 +79,7 @@ def _observed(model: Model) -> Uncertainty:
 
 def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
     purpose = "A robust standard error" if cluster is None else "A standard error by cluster"
-    training, usual = revisited(model, purpose), require_uncertainty(model)
+    usual, training = require_uncertainty(model), _training(model, purpose)
     objective, meat = training.setup.objective, None
     bread, batches = _observed(model).covariance, objective.batches
     if is_kinked(objective, training.point):
@@ -87,7 +88,7 @@ def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
         bread = Curvature(hessian).inverse()
     count, spent = model.observations, _coefficients_spent(model, bread)
     if kind == "HC1" and count <= spent:
-        raise InputError(f"HC1 needs more observations ({count:g}) than coefficients ({spent}). Use 'HC0'.")
+        raise InputError(f"HC1 needs more observations ({count:g}) than coefficients ({spent:g}). Use 'HC0'.")
     if cluster is None:
         if meat is None or kind == "HC3":
             work = functools.partial(_meat, objective.loss, training.point, bread if kind == "HC3" else None)
@@ -100,10 +101,22 @@ def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
         factor = groups / (groups - 1) * (count - 1) / (count - spent) if kind == "HC1" else 1
         method, degrees = f"{kind} over {groups:,} clusters", groups - 1
     covariance, undetermined = factor * bread @ meat @ bread, usual.undetermined
+    if isinstance(training, Shrunk):
+        covariance += training.prior_share
     if undetermined.any():
         # What is left of the information on a coefficient at a boundary must still show that it is lost.
         covariance += _lost_part(bread, undetermined, meat)
     return Uncertainty(covariance, undetermined, f"sandwich, {method}", degrees)
+
+
+def _training(model: Model, purpose: str) -> Training:
+    training = unchanged_training(model, purpose)
+    if model.predictors.is_penalised and not isinstance(training, Shrunk):
+        raise InputError(
+            f"{purpose} is not offered beside re(), or for smooths under a loss with kinks. Use the default "
+            "errors, or leave out re(g) and give cluster='g', or write bs(x, df=5) for a spline without a penalty."
+        )
+    return training
 
 
 def _lost_part(bread: Array, undetermined: Array, meat: Array) -> Array:
@@ -116,7 +129,7 @@ def _lost_part(bread: Array, undetermined: Array, meat: Array) -> Array:
     return part
 
 
-def _coefficients_spent(model: Model, bread: Array) -> int:
+def _coefficients_spent(model: Model, bread: Array) -> float:
     """The p of n - p. A constant dispersion that the rest do not depend on, as in least squares, is not counted."""
     errors = np.sqrt(np.abs(bread.diagonal()))
     first = model.predictors.spans.get(0, slice(0))
@@ -127,7 +140,7 @@ def _coefficients_spent(model: Model, bread: Array) -> int:
         and span.stop - span.start == 1
         and (np.abs(bread[span.start, first]) <= 1e-5 * errors[span.start] * errors[first]).all()
     ]
-    return len(bread) - len(idle)
+    return (model.degrees_of_freedom if model.predictors.is_penalised else len(bread)) - len(idle)
 
 
 def _meat(loss: RowLoss, point: Array, bread: Array | None, batch: Batch) -> tuple[Array, list[int]]:

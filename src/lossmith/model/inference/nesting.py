@@ -15,6 +15,7 @@ from lossmith.model.inference.revisit import (
     columns_read,
     is_firth,
     is_unchanged,
+    linear_predictors,
     original_table,
     scored,
     surveyed_with,
@@ -109,7 +110,7 @@ def _same_rows(smaller: Model, larger: Model) -> tuple[Batch, Batch]:
             both = surveyed_with(model, table, columns_read(other))
             sums = both.parts.each(functools.partial(_loss, without_rows(other)))
             same = both.tally.rows == other.rows and is_unchanged(other, *functools.reduce(add, sums))
-            small, large = (encode(both, each.family, each.inputs, each.predictors.encoders) for each in models)
+            small, large = (encode(both, each.family, each.inputs, linear_predictors(each).encoders) for each in models)
             break
     else:
         first, second = (table.positions for table in tables)
@@ -132,14 +133,15 @@ def _loss(model: Model, table: Table) -> tuple[float, float]:
 
 def _contains(smaller: Model, small: Batch, k: int, larger: Model, large: Batch, place: int) -> bool:
     """Whether the larger model can reproduce parameter k of the smaller, tried at coefficients chosen at random."""
-    slot, other = smaller.predictors.slots[k], larger.predictors.slots[place]
+    few, many = linear_predictors(smaller), linear_predictors(larger)
+    slot, other = few.slots[k], many.slots[place]
     if other is None:
         return smaller.held[k] == larger.held[place]
-    link, design = larger.likelihood.links[place], larger.predictors.bases[other].apply(large.designs[other])
+    link, design = larger.likelihood.links[place], many.bases[other].apply(large.designs[other])
     offsets = [0.0 if batch.offset is None or j else batch.offset for batch, j in ((small, k), (large, place))]
     if slot is None:
         return _spans(design, np.full(small.rows, link.to_predictor(smaller.held[k])) - offsets[1])
-    columns = smaller.predictors.bases[slot].apply(small.designs[slot])
+    columns = few.bases[slot].apply(small.designs[slot])
     sizes = np.sqrt(smaller.require_training(_PURPOSE).setup.hypothesis.grams[slot].diagonal())
     values = columns @ (np.random.default_rng(0).uniform(1, 2, columns.size) / sizes)
     if link.name != smaller.likelihood.links[k].name:  # only a constant is the same under every link

@@ -14,7 +14,7 @@ from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.fitted import Model
 from lossmith.model.inference.nesting import lies_on_boundary
 from lossmith.model.inference.propagation import require_uncertainty
-from lossmith.model.inference.revisit import Refits, revisited
+from lossmith.model.inference.revisit import Refits, linear_predictors, revisited
 from lossmith.threads import single_threaded_blas
 
 
@@ -89,7 +89,7 @@ def term_tests(model: Model) -> pd.DataFrame:
 
 def _terms(model: Model) -> dict[tuple[str, str], tuple[frozenset[str], list[int]]]:
     """By option and name, each term's parts and the places of its coefficients."""
-    predictors, terms = model.predictors, dict[tuple[str, str], tuple[frozenset[str], list[int]]]()
+    predictors, terms = linear_predictors(model), dict[tuple[str, str], tuple[frozenset[str], list[int]]]()
     for k, span in predictors.spans.items():
         slot, parameter = predictors.slots[k], model.family.parameters[k]
         assert slot is not None

@@ -17,7 +17,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.likelihood import Likelihood
 from lossmith.hypotheses.curve import Curved
-from lossmith.hypotheses.linear import Linear
+from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.kernels.kernel import kernel_for
 from lossmith.model.fitted import Model, Training
 from lossmith.model.inference.propagation import Jacobians, require_uncertainty
@@ -44,8 +44,12 @@ def revisited(model: Model, purpose: str) -> Training:
     if model.predictors.is_penalised:
         raise InputError(
             f"{purpose} does not hold for a fit with smooths, group effects or a ridge, which are shrunk. Use its "
-            "default errors and confidence_band, or write bs(x, df=5) for a spline without a penalty."
+            "standard errors and confidence_band, or write bs(x, df=5) for a spline without a penalty."
         )
+    return unchanged_training(model, purpose)
+
+
+def unchanged_training(model: Model, purpose: str) -> Training:
     training = model.require_training(purpose)
     if not math.isfinite(model.log_likelihood):
         raise InputError(f"{purpose} needs some noise, and the residuals of this fit are all zero.")
@@ -91,6 +95,12 @@ def original_table(model: Model, purpose: str) -> Table:
     if not isinstance(table, Surveyed):
         require_unchanged(model, purpose, *scored(model, table)[0])
     return table
+
+
+def linear_predictors(model: Model) -> LinearPredictors:
+    """The predictors of a model that is known to have standard errors, which networks and trees have not."""
+    assert isinstance(model.predictors, LinearPredictors)
+    return model.predictors
 
 
 def columns_read(model: Model) -> list[str]:

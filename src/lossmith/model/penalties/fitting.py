@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import scipy.linalg
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, listed
@@ -16,6 +15,7 @@ from lossmith.hypotheses.conditioning import Basis
 from lossmith.hypotheses.linear import Linear
 from lossmith.hypotheses.path import Path, PenalisedPredictors
 from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.inference.shrinkage import Shrunk
 from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.penalties.path import Stop, Walker
 from lossmith.model.penalties.setup import PenaltySetup, set_up_penalty
@@ -193,6 +193,10 @@ def _model(problem: Problem, walker: Walker, path: Path, best: Stop, held_out: f
         values[1] = dispersion.null[-1:] + shift
     whole, point = _unpenalised(problem, setup.loss.compiled), np.concatenate(list(values.values()))
     loss = best.loss if dispersion is None else whole.objective.evaluate(point, 0).value
+    uncertainty, training = None, Training(whole, point)
+    if has_errors:
+        uncertainty, prior_share = _ridge_uncertainty(walker, path.strength, shift, best.degrees)
+        training = Shrunk(whole, point, prior_share)
     by_predictor = tuple(values.get(k) for k in range(len(problem.slots)))
     return Model(
         problem.recipe,
@@ -204,10 +208,10 @@ def _model(problem: Problem, walker: Walker, path: Path, best: Stop, held_out: f
         walker.whole.rows,
         walker.whole.weight,
         best.degrees + (dispersion is not None),
-        _ridge_uncertainty(walker, path.strength, shift, best.degrees) if has_errors else None,
+        uncertainty,
         History.of([loss / walker.whole.weight]),
         (*problem.notes, *_notes(problem, setup), *[_FROZEN] * best.is_frozen),
-        Training(whole, point),
+        training,
     )
 
 
@@ -220,19 +224,23 @@ def _unpenalised(problem: Problem, compiled: bool) -> Setup:
     return Setup(problem, tuple(map(Basis.unchanged, sizes)), objective, objective, np.zeros(objective.size), ())
 
 
-def _ridge_uncertainty(walker: Walker, strength: float, shift: float, degrees: float) -> Uncertainty:
-    setup, working = walker.setup, walker.working
-    covariance = np.zeros((len(working), len(working)))
-    precision = walker.follower.now.hessian + np.diag(walker.weights(strength).squared[working])
-    covariance[np.ix_(working, working)] = Curvature(precision).inverse()
-    for _ in range(2):
-        covariance = np.concatenate(list(_values(setup, covariance).values())).T
-    undetermined = np.zeros(len(covariance), dtype=bool)
-    if (dispersion := setup.dispersion) is not None:
-        variance = 2 / dispersion.power**2 / max(walker.whole.weight - degrees, 1)
-        covariance = scipy.linalg.block_diag(covariance / math.exp(dispersion.power * shift), variance)
-        undetermined = np.append(undetermined, False)
-    return Uncertainty(covariance, undetermined, "Bayesian, under the ridge's Gaussian prior")
+def _ridge_uncertainty(walker: Walker, strength: float, shift: float, degrees: float) -> tuple[Uncertainty, Array]:
+    """The Bayesian covariance, and the part of it that is owed to the prior."""
+    setup, working, dispersion = walker.setup, walker.working, walker.setup.dispersion
+    prior = walker.weights(strength).squared[working]
+    inverse = Curvature(walker.follower.now.hessian + np.diag(prior)).inverse()
+
+    def of_values(square: Array) -> Array:
+        whole = np.zeros((len(working), len(working)))
+        whole[np.ix_(working, working)] = square
+        for _ in range(2):
+            whole = np.concatenate(list(_values(setup, whole).values())).T
+        return whole if dispersion is None else np.pad(whole / math.exp(dispersion.power * shift), (0, 1))
+
+    covariance, method = of_values(inverse), "Bayesian, under the ridge's Gaussian prior"
+    if dispersion is not None:
+        covariance[-1, -1] = 2 / dispersion.power**2 / max(walker.whole.weight - degrees, 1)
+    return Uncertainty(covariance, np.zeros(len(covariance), dtype=bool), method), of_values(inverse * prior @ inverse)
 
 
 def _notes(problem: Problem, setup: PenaltySetup) -> list[str]:

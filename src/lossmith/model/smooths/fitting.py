@@ -16,10 +16,12 @@ from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model import diagnosis
 from lossmith.model.assembly import assemble
 from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.inference.shrinkage import Shrunk
 from lossmith.model.kinks.corners import find_corners
 from lossmith.model.problem import Problem, encode, encode_all
 from lossmith.model.smooths import kinks as smooth_kinks
-from lossmith.model.smooths.posterior import describe
+from lossmith.model.smooths.exact import exact_fit
+from lossmith.model.smooths.posterior import describe, prior_share
 from lossmith.model.smooths.scale import scale_tilt
 from lossmith.model.smooths.setup import SmoothSetup, set_up_smooths
 from lossmith.model.smooths.starts import smooth_start
@@ -47,7 +49,13 @@ def fit_smooths(problem: Problem) -> Model:
     """The posterior mode, with the strength of each prior chosen by marginal likelihood."""
     _refuse_single_rows(problem)
     while True:
-        setup, posterior, solution = _choose_stably(set_up_smooths(problem))
+        setup = set_up_smooths(problem)
+        start = smooth_start(setup)
+        if (limit := exact_fit(setup, start, start)) is not None:
+            return limit
+        setup, posterior, solution = _choose_stably(setup, start)
+        if (limit := exact_fit(setup, start, solution.point)) is not None:
+            return limit
         encoders = _grown(setup, solution.point) if solution.succeeded else problem.encoders
         if encoders == problem.encoders:
             return _finish(setup, posterior, solution)
@@ -95,20 +103,19 @@ def _stages(setup: SmoothSetup) -> list[Array]:
     return [setup.leading, second, *([setup.leading | second] if np.any(others != others[:1]) else [])]
 
 
-def _choose_stably(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
+def _choose_stably(setup: SmoothSetup, start: Array) -> tuple[SmoothSetup, Posterior, Solution]:
     """With few rows to a coefficient, mean and scale together form a funnel that Newton's method runs down.
 
     Taken apart, as the expected information has them in most families, each is well behaved given the other.
     """
     is_thin = _THIN * setup.leading.sum() > setup.objective.rows and np.count_nonzero(setup.owners == 1) > 1
-    if is_thin or not (found := _choose(setup))[2].succeeded:
-        return _choose(setup.parted())
+    if is_thin or not (found := _choose(setup, start))[2].succeeded:
+        return _choose(setup.parted(), start)
     return found
 
 
-def _choose(setup: SmoothSetup) -> tuple[SmoothSetup, Posterior, Solution]:
+def _choose(setup: SmoothSetup, point: Array) -> tuple[SmoothSetup, Posterior, Solution]:
     """The strengths, and the setup whose objective they were chosen on."""
-    point = smooth_start(setup)
     corners = find_corners(setup.whole.objective, setup.objective.to_raw(point))
     if not corners.switches:
         return setup, *_choose_from_cold(setup, point)
@@ -133,7 +140,12 @@ def _choose_from_cold(setup: SmoothSetup, cold: Array) -> tuple[Posterior, Solut
         warm = objective.evaluate(rough.point, 2)
         if warm.is_finite and warm.value / objective.weight < sample.evaluate(cold, 0).value / sample.weight:
             return smoothness.choose(objective, priors, rough.point, is_near=True)
-    return smoothness.choose(objective, priors, smoothness.first_guess(objective, priors, cold, _stages(setup)))
+    guess = smoothness.first_guess(objective, priors, cold, _stages(setup))
+    posterior, solution = smoothness.choose(objective, priors, guess)
+    # With next to no noise, the first strengths are so large that they flatten the curves and cannot fall far enough.
+    if solution.history[-1] - solution.history[0] > objective.weight:
+        return smoothness.choose(objective, priors, solution.point)
+    return posterior, solution
 
 
 def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:
@@ -217,7 +229,11 @@ def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model
         uncertainty,
         notes,
     )
-    training = Training(setup.whole, setup.objective.to_raw(solution.point))
+    raw = setup.objective.to_raw(solution.point)
+    if is_blunt or any(isinstance(piece.feature, Groups) for piece in setup.pieces):
+        training = Training(setup.whole, raw)
+    else:
+        training = Shrunk(setup.whole, raw, prior_share(setup, posterior, arrow))
     return dataclasses.replace(model, predictors=predictors, degrees_of_freedom=float(degrees.sum()), training=training)
 
 

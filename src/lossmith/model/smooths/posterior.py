@@ -53,7 +53,14 @@ def describe(
     extra = runs + len(groupings)
     covariance = scipy.linalg.block_diag(covariance[np.ix_(order, order)], np.eye(extra))
     terms.sort(key=lambda term: (term.predictor, term.start))
-    return _predictors(setup, raw, tuple(terms), shared + extra), covariance, np.pad(undetermined[order], (0, extra))
+    predictors = additive_predictors(setup, raw, tuple(terms), shared + extra)
+    return predictors, covariance, np.pad(undetermined[order], (0, extra))
+
+
+def prior_share(setup: SmoothSetup, posterior: Posterior, arrow: Arrow) -> Array:
+    """The part of the covariance that is owed to the priors, in a model without group effects."""
+    root = setup.objective.mixing @ (arrow.covariance * np.sqrt(posterior.precision))
+    return root @ root.T
 
 
 def _loadings(setup: SmoothSetup, arrow: Arrow, at: Array, order: Array) -> Array:
@@ -64,7 +71,9 @@ def _loadings(setup: SmoothSetup, arrow: Arrow, at: Array, order: Array) -> Arra
     return np.concatenate([-arrow.eliminated(border)[:, :, order], own], axis=2)
 
 
-def _predictors(setup: SmoothSetup, raw: Array, terms: tuple[Term, ...], coordinates: int) -> AdditivePredictors:
+def additive_predictors(
+    setup: SmoothSetup, raw: Array, terms: tuple[Term, ...], coordinates: int
+) -> AdditivePredictors:
     problem, linear = setup.whole.problem, setup.whole.predictors(raw)
     for piece in setup.pieces:
         np.asarray(linear.values[piece.predictor])[piece.columns] = raw[piece.raw]

@@ -100,8 +100,6 @@ def _checked(recipe: Recipe, names: list[str]) -> Recipe:
         raise InputError(
             f"A curve needs start: from 1 to {MAX_PARAMETERS} parameters by name, as in start={{'top': 200, 'k': 0.1}}."
         )
-    if others := methods.keys() & {"solver", "penalty", "hypothesis"}:
-        raise InputError(f"A curve is fitted by a solver of its own, and takes no {listed(others)}.")
     if first in recipe.settings:
         raise InputError(f"The curve gives {first}, so it cannot also be held at a number.")
     for name, value in given.items():

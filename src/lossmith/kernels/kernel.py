@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +58,7 @@ class Kernel:
         """Space for up to `rows` rows, which may not exceed `MAX_CHUNK_ROWS`. The weights start as 1."""
         cells = np.empty((sum(self.lines), _STRIDE if self.compiled else rows))
         data, weights, predictors, loss, gradient, hessian = (
-            cells[end - count : end] for count, end in zip(self.lines, np.cumsum(self.lines), strict=True)
+            cells[end - count : end] for count, end in zip(self.lines, itertools.accumulate(self.lines), strict=True)
         )
         weights[0, :rows] = 1
         return Sheet(cells, data, weights[0], predictors, loss[0], gradient, hessian)
@@ -116,7 +118,16 @@ def _derivatives(
 def _array_source(code: Code, scalar: list[bool]) -> str:
     loads = [f"x{k} = cells[{k}, 0]" if once else f"x{k} = cells[{k}]" for k, once in enumerate(scalar)]
     stores = [f"cells[{k}] = {result}" for k, result in enumerate(code.results, len(scalar))]
-    return "\n    ".join(["def kernel(cells):", *loads, *code.lines, *stores]) + "\n"
+    return "\n    ".join(["def kernel(cells):", *loads, *_freeing([*code.lines, *stores])]) + "\n"
+
+
+def _freeing(lines: list[str]) -> list[str]:
+    """The lines, with each temporary deleted after its last use. Fresh memory costs NumPy more than arithmetic does."""
+    last_use = {name: place for place, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line)}
+    freed = list(lines)
+    for name, place in last_use.items():
+        freed[place] += f"; del {name}"
+    return freed
 
 
 def _loop_source(code: Code, scalar: list[bool]) -> str:

@@ -51,17 +51,20 @@ class Rows:
         return Rows(self.family, tuple(values[chosen] for values in self.data), self.weights[chosen])
 
     def average(self, values: Array) -> float:
-        return float(np.broadcast_to(values, self.weights.shape) @ self.weights / self.weights.sum())
+        return float(values @ self.weights / self.weights.sum() if np.ndim(values) else values)
 
     @cached_property
     def without_atoms(self) -> Rows:
+        if not self.family.atoms:
+            return self
         at_atom = np.isin(self.data[0], self.family.atoms)
         return self.take(~at_atom) if at_atom.any() and not at_atom.all() else self
 
     @cached_property
     def summaries(self) -> dict[str, float]:
         rows, y = self.without_atoms, self.without_atoms.data[0]
-        mean, (low, median, high) = rows.average(y), np.quantile(y, [0.25, 0.5, 0.75])
+        quartiles = np.array([0.25, 0.5, 0.75]) * (len(y) - 1)
+        mean, (low, median, high) = rows.average(y), np.interp(quartiles, np.arange(len(y)), np.sort(y))
         mad = rows.average(np.abs(y - median))
         values = (mean, math.sqrt(rows.average((y - mean) ** 2)), median, mad, high - low or mad)
         return dict(zip(_SUMMARIES, (*values, self.average(self.data[0] == 0)), strict=True))

@@ -74,3 +74,11 @@ def test_mistaken_options_get_our_own_errors(rows, tmp_path):
     ]:
         with pytest.raises(ls.InputError, match=words):
             call()
+
+
+def test_two_values_are_not_forced_to_be_counts(rng):
+    x, exposure = rng.normal(size=200), rng.uniform(0.5, 2, 200)
+    happened = 1 * (rng.random(200) < -np.expm1(-exposure * np.exp(x / 2)))
+    table = {"x": x, "exposure": exposure, "happened": happened, "answer": happened + 1}
+    assert ls.compare("happened ~ x", table, offset="log(exposure)", folds=3).best.family.name == "bernoulli"
+    assert ls.compare("answer ~ x", table, folds=3).best.family.name == "categorical"

@@ -119,7 +119,7 @@ def test_one_huge_outlier_does_not_excuse_least_squares(rows):
         (lambda r: r.normal(170, 7, 200).round(), {}, "positive amounts"),
         (lambda r: r.gamma(2, 900, 200).round() * r.integers(0, 2, 200), {}, "amounts with exact zeros"),
         (lambda r: r.integers(0, 2, 200), {}, "yes or no"),
-        (lambda r: r.integers(0, 2, 200), {"offset": "log(time)"}, "counts"),
+        (lambda r: r.integers(0, 2, 200), {"offset": "log(time)"}, "yes or no, or rare counts"),
         (lambda r: r.choice(["no", "yes"], 200), {}, "yes or no"),
         (lambda r: r.choice(list("abc"), 200), {}, "classes"),
         (lambda r: r.binomial(9, 0.3, 200), {"trials": 9}, "successes in a known number of trials"),

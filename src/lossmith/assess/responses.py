@@ -62,13 +62,12 @@ def read_response(formula: str, table: Table, options: Mapping[str, Any]) -> Rea
     y = learn_scalar(sources[0], table).values(table)
     if y.min() == y.max() and not any(option in options for option in ("offset", *CENSORING)):
         raise InputError(f"The response {sources[0].text!r} is {y[0]:g} in every row, so it has no noise to describe.")
-    if np.isin(y, (0, 1)).all() and not any(option in options for option in ("offset", *CENSORING)):
-        return _yes_or_no(options)
+    if np.isin(y, (0, 1)).all() and not any(option in options for option in CENSORING):
+        reading = _yes_or_no(options)
+        # An offset may be the log of an exposure, too short for a second event.
+        return Reading("yes or no, or rare counts", (*reading.families, "poisson")) if "offset" in options else reading
     if _are_counts(y, formula, table, options):
-        families, rows = _COUNTS + (_EXTRA_ZEROS if y.min() == 0 else ()), np.unique(y, return_counts=True)[1]
-        if 2 < len(rows) <= _GRADES <= rows.min() and options.keys() <= {"weights", "sigma"}:
-            return Reading("counts or grades", (*families, "ordinal"))
-        return Reading("counts", families)
+        return _counted(y, options)
     if any(option in options for option in CENSORING):
         return _censored(y, options)
     return _measured(y)
@@ -84,6 +83,15 @@ def _are_shares(columns: list[Array]) -> bool:
 def _yes_or_no(options: Mapping[str, Any]) -> Reading:
     others = () if "link" in options else ({"family": "bernoulli", "link": link} for link in ("probit", "cloglog"))
     return Reading("yes or no", ("bernoulli", *others))
+
+
+def _counted(y: Array, options: Mapping[str, Any]) -> Reading:
+    families, rows = _COUNTS + (_EXTRA_ZEROS if y.min() == 0 else ()), np.unique(y, return_counts=True)[1]
+    if not (1 < len(rows) <= _GRADES <= rows.min() and options.keys() <= {"weights", "sigma"}):
+        return Reading("counts", families)
+    if len(rows) == 2:  # as where 1 and 2 stand for no and yes
+        return Reading("counts or two classes", (*families, "categorical"))
+    return Reading("counts or grades", (*families, "ordinal"))
 
 
 def _measured(y: Array) -> Reading:
@@ -116,7 +124,7 @@ def _are_counts(y: Array, formula: str, table: Table, options: Mapping[str, Any]
     # A count is never below zero, so whoever censors there has in mind an amount that can be.
     if "event" in options or "upper" in options or options.get("censor_below") == 0:
         return False
-    if "offset" in options:
+    if "offset" in options or not y.any():
         return True
     if np.gcd.reduce(y.astype(np.int64)) > 1 and len(np.unique(y)) > 3:
         return False

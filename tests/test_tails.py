@@ -11,12 +11,16 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
+import lossmith as ls
 from lossmith.algebra import graph
 from lossmith.algebra.emit import evaluate, numpy_function
 from lossmith.algebra.primitives import PRIMITIVES, exp
 from lossmith.algebra.symbolic import lower
 from lossmith.families import tails
+from lossmith.families.family import declare, parameter
 from lossmith.families.likelihood import Likelihood
+from lossmith.families.numerics import laws
+from lossmith.families.numerics.members import Members
 from lossmith.families.registry import family_named
 
 # Whole shapes end a continued fraction early, and its derivatives do not end there.
@@ -131,3 +135,66 @@ def test_tails_hold_outside_the_support():
     values = {family.responses[0]: np.array([-1, 0, np.inf])} | {p.symbol: 1 for p in family.parameters}
     assert evaluate(tails.log_cdf(family), values).tolist() == [-np.inf, -np.inf, 0]
     assert evaluate(tails.log_sf(family), values).tolist() == [0, 0, -np.inf]
+
+
+def bare(name):
+    return dataclasses.replace(family_named(name), forms=())
+
+
+def test_long_sums_of_counts_keep_their_value_and_slopes():
+    for name, values, at in [
+        ("poisson", (1e6,), np.array([9.9e5, 1.001e6, 1.02e6, 1.3e6])),
+        ("negative_binomial", (3e4, 2), np.array([5e3, 3e5, 1e6])),
+    ]:
+        closed, summed = (tail_function(f, tails.log_sf)(at, *values) for f in (family_named(name), bare(name)))
+        assert_allclose(summed[0], closed[0], rtol=1e-7)
+        assert_allclose(summed[1:], closed[1:], rtol=1e-5, atol=1e-7)
+
+
+def test_a_summed_tail_finds_extra_zeros_across_a_valley():
+    family = ls.family_from_log_density(
+        "where(y == 0, log(p + (1 - p)*exp(-mu)), log(1 - p) + y*log(mu) - mu - lgamma(y + 1))",
+        "count",
+        {"mu": "positive", "p": "unit"},
+    )
+    y = np.array([0, 20, 100, 200])
+    assert_allclose(-ls.nll(family, y, event=0, mu=100, p=0.3), np.log(0.7) + stats.poisson(100).logsf(y))
+
+
+@pytest.mark.parametrize(
+    ("density", "support", "log_sf", "at"),
+    [
+        ("-log(2*b) - abs(y - a)/b", "real", "where(y < a, log1p(-exp((y - a)/b)/2), (a - y)/b - log(2))", [-3, 1, 60]),
+        ("where(y < 1, log(a) - a*y, log(b) - a - b*(y - 1))", "positive",
+         "where(y < 1, -a*y, -a - b*(y - 1))", [1e-6, 0.5, 1, 1.1, 300]),
+        ("where(y >= a, log(b) + b*log(a) - (b + 1)*log(y), -inf)", "positive",
+         "where(y < a, 0, b*log(a/y))", [0.5, 2.1, 1e6]),
+        ("log(max(1 - abs(y - a)/b, 0)) - log(b)", "real",
+         "where(y < a, log(1 - max(1 + (y - a)/b, 0)**2/2), 2*log(1 - (y - a)/b) - log(2))", [0, 1.8, 2.1, 2.29]),
+        ("log(exp(-(y - a)**2/2) + exp(-(y - 100*b)**2/2)) - log(8*pi)/2", "real",
+         "log((normal_cdf(a - y) + normal_cdf(100*b - y))/2)", [1, 3, 15, 29, 40]),
+    ],
+)  # fmt: skip
+def test_tails_hold_across_kinks_jumps_edges_and_valleys(density, support, log_sf, at):
+    parameters = (parameter("a", "positive"), parameter("b", "positive"))
+    closed, summed = (
+        tail_function(declare("piecewise", density, support, *parameters, **forms), tails.log_sf)(np.array(at), 2, 0.3)
+        for forms in ({"log_sf": log_sf}, {})
+    )
+    assert_allclose(summed[0], closed[0], rtol=1e-9, atol=1e-300)
+    assert_allclose(summed[1:], closed[1:], rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize(("name", "tau"), [("box_cox_normal", {}), ("box_cox_t", {"tau": 4})])
+@pytest.mark.parametrize("nu", [1.5, -1])
+def test_box_cox_tails_keep_their_digits_at_the_cut(name, tau, nu):
+    values = {"mu": 2, "sigma": 0.4, "nu": nu} | tau
+    stated, integrated = (Members.at(family, values) for family in (family_named(name), bare(name)))
+    for share in 2.0 ** -np.array([12, 20, 24, 28, 40, 52]):
+        y = laws.quantile(stated, np.asarray(share if nu > 0 else 1 - share))
+        for members in (stated, integrated):
+            assert_allclose(laws.probability(members, y, above=nu < 0), share, rtol=1e-8)
+
+
+def test_tweedie_series_end_at_any_size():
+    assert_allclose(ls.nll("tweedie", [1e30, 1e55, 1e200], mu=1, sigma=1, nu=1.5), [2e30, 2e55, 2e200])

@@ -1,3 +1,3 @@
 """The expression language: parsing, stable primitives, derivatives, links and domains."""
 
-from lossmith.algebra import series  # noqa: F401  (it adds its primitives before the language is listed)
+from lossmith.algebra import masses, series  # noqa: F401  (they add their primitives before the language is listed)

@@ -21,6 +21,7 @@ import sympy
 from sympy.logic.boolalg import Boolean
 
 from lossmith.algebra.budget import bounded
+from lossmith.algebra.masses import OVER_A_VARIABLE
 from lossmith.algebra.primitives import PRIMITIVES
 from lossmith.algebra.symbolic import FUNCTIONS
 from lossmith.errors import InputError, unknown
@@ -260,12 +261,12 @@ def _call(name: str, args: list[sympy.Expr]) -> sympy.Expr:
     function: Callable[..., Any]
     if name in _SHORTHANDS:
         arity, function = _SHORTHANDS[name]
-    elif name in FUNCTIONS:
+    elif name in FUNCTIONS and name not in OVER_A_VARIABLE:
         arity, function = PRIMITIVES[name].arity, _power if name == "pow" else FUNCTIONS[name]
     elif name == "where":
         arity, function = 3, sympy.Piecewise
     else:
-        raise unknown("function", name, [*_SHORTHANDS, *FUNCTIONS, "where"])
+        raise unknown("function", name, [*_SHORTHANDS, *(f for f in FUNCTIONS if f not in OVER_A_VARIABLE), "where"])
     if not args or arity not in (None, len(args)):
         raise InputError(f"{name} takes {arity or 'one or more'} argument(s), and was given {len(args)}.")
     # SymPy would work out gamma(10**9) or floor(exp(10**9)) digit by digit.

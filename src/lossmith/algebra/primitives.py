@@ -29,7 +29,7 @@ def primitive(
 
 
 def shorthand(
-    name: str, expansion: Callable[..., Node], *, arity: int = 1, exact: Callable[..., Any] | None = None
+    name: str, expansion: Callable[..., Node], *, arity: int | None = 1, exact: Callable[..., Any] | None = None
 ) -> Primitive:
     """Add a function that is differentiated through the way it is computed."""
     PRIMITIVES[name] = Primitive(name, arity, None, expansion, {}, exact, inline=True)

@@ -16,16 +16,16 @@ _INEQUALITIES = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
 @functools.lru_cache(maxsize=256)
 def switches(family: Family) -> tuple[sympy.Expr, ...]:
     """Expressions in a row's data and the parameters, at whose zeros the density may have a kink."""
-    return tuple(each for each in _switches_in(family.log_density) if _moves_by_row(family, each))
+    return tuple(each for each in switches_in(family.log_density) if _moves_by_row(family, each))
 
 
 def nested(family: Family, index: int) -> set[int]:
     """The positions of the switches that lie inside one, as z does in abs(z) - 1."""
-    inner = _switches_in(switches(family)[index])
+    inner = switches_in(switches(family)[index])
     return {k for k, switch in enumerate(switches(family)) if switch in inner}
 
 
-def _switches_in(expression: sympy.Expr) -> list[sympy.Expr]:
+def switches_in(expression: sympy.Expr) -> list[sympy.Expr]:
     found = []
     parts = expression.atoms(sympy.Abs, sympy.sign, sympy.Max, sympy.Min, *_INEQUALITIES)
     for part in sorted(parts, key=sympy.default_sort_key):

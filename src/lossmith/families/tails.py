@@ -9,6 +9,8 @@ import sympy
 
 from lossmith.algebra.symbolic import FUNCTIONS
 from lossmith.families.family import Family
+from lossmith.families.numerics.continuous import Axis
+from lossmith.families.numerics.structure import corners_in, roots_in
 
 _BELOW, _ABOVE = -1, 1
 _WITHOUT_SLOPES = [FUNCTIONS[name] for name in ("gamma_cdf", "gamma_sf", "beta_cdf", "beta_sf", "student_cdf")]
@@ -60,7 +62,7 @@ def _inside(family: Family, side: int) -> sympy.Expr:
         return stated
     if (stated := family.form(other)) is not None:
         return FUNCTIONS["log1mexp"](stated)
-    # Quadrature keeps its digits in the far tails, as a plain CDF does not, but it cannot see a jump.
+    # Quadrature keeps its digits in the far tails, as a plain CDF does not, but it may miss a jump.
     cdf = family.form("cdf") if family.log_density.has(sympy.Piecewise) else None
     if cdf is not None and not cdf.has(*_WITHOUT_SLOPES):
         return sympy.log(cdf if side == _BELOW else 1 - cdf)
@@ -68,26 +70,47 @@ def _inside(family: Family, side: int) -> sympy.Expr:
 
 
 def _summed(family: Family, side: int) -> sympy.Expr:
-    y, k = family.responses[0], _Bound("`k", nonnegative=True)
-    term, highest = family.log_density.xreplace({y: k}), family.form("highest")
-    if highest is not None:
-        term = sympy.Piecewise((term, k <= highest), (-sympy.oo, True))
-    tail = FUNCTIONS["log_partial_sum"](term, k, y, side)
+    y, k, highest = family.responses[0], _Bound("`k", nonnegative=True), family.form("highest")
+    term = family.log_density.xreplace({y: k})
+    tail = FUNCTIONS["log_partial_sum"](term, k, y, side, sympy.oo if highest is None else highest)
     return tail if highest is None else sympy.Piecewise((tail, y < highest), (0 if side == _BELOW else -sympy.oo, True))
 
 
 def _integrated(family: Family, side: int) -> sympy.Expr:
     """The integral is taken over the whole line, onto which the support is stretched."""
-    domain, y, t = family.domain, family.responses[0], _Bound("`t", real=True)
-    point, log_slope, limit = t, sympy.S.Zero, y
-    if domain.lower > -math.inf:
-        low, softplus = _end(domain.lower), FUNCTIONS["softplus"]
-        point, log_slope, limit = low + sympy.exp(t), t, sympy.log(y - low)
-        if domain.upper < math.inf:
-            span = _end(domain.upper) - low
-            point = low + span * FUNCTIONS["sigmoid"](t)
-            log_slope, limit = sympy.log(span) - softplus(t) - softplus(-t), limit - sympy.log(low + span - y)
-    tail = FUNCTIONS["log_integral"](family.log_density.xreplace({y: point}) + log_slope, t, limit, side)
-    if domain.closed:
-        return sympy.Piecewise((tail, y > _end(domain.lower)), (-sympy.oo if side == _BELOW else 0, True))
+    axis, y, t = Axis(family.domain), family.responses[0], _Bound("`t", real=True)
+    point, log_slope = axis.symbolic(t)
+    arguments = family.log_density.xreplace({y: point}) + log_slope, t, axis.stretched(y), side
+    if marks := _marks(family):
+        tail = FUNCTIONS["log_integral_in_pieces"](*arguments, int(axis.ends > 0), *marks)
+    else:
+        tail = FUNCTIONS["log_integral"](*arguments)
+    if family.domain.closed:
+        return sympy.Piecewise((tail, y > _end(family.domain.lower)), (-sympy.oo if side == _BELOW else 0, True))
     return tail
+
+
+def _marks(family: Family) -> list[sympy.Expr]:
+    """The kinks, jumps, edges and peaks of a density, on the stretched line; none if it is one smooth hill."""
+    axis, y, u = Axis(family.domain), family.responses[0], sympy.Symbol("`u", real=True)
+    density, domain = family.log_density, family.domain
+    stretched = density.xreplace({y: axis.symbolic(u)[0]})
+
+    def inside(roots: list[sympy.Expr]) -> list[sympy.Expr]:
+        return [axis.stretched(root) for root in roots if domain.condition(root) is not sympy.false]
+
+    corners = [*inside(corners_in(density, y)), *corners_in(stretched, u)]
+    if not corners and not _is_mixture(density, y):
+        return []
+    return list(dict.fromkeys([*corners, *inside(_peaks(density, y)), *_peaks(stretched, u)]))
+
+
+def _peaks(density: sympy.Expr, variable: sympy.Symbol) -> list[sympy.Expr]:
+    return roots_in(sympy.Tuple(*(part.args[0] for part in density.atoms(sympy.Pow, sympy.exp))), variable)
+
+
+def _is_mixture(density: sympy.Expr, y: sympy.Symbol) -> bool:
+    """Whether it takes the log of a sum of several terms in the response."""
+    sums = [part.args[0] for part in density.atoms(sympy.log) if not part.args[0].is_polynomial(y)]
+    terms = [*map(sympy.Add.make_args, sums), *(part.args for part in density.atoms(FUNCTIONS["logsumexp"]))]
+    return any(sum(term.has(y) for term in each) > 1 for each in terms)

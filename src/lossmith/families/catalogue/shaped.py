@@ -95,8 +95,12 @@ def _box_cox(name: str, log_density: str, law: str, *further: Parameter, about: 
     """
     cdf, quantile, log_cdf = law.format("cdf"), law.format("quantile"), f"log_{law.format('cdf')}"
 
+    def log_height(point: str) -> str:
+        return f"({log_density.replace('z**2', f'({point})**2')})"
+
     def tail(point: str, is_cut: str) -> str:
-        return f"{log_cdf}{point}) + where({is_cut}, log1mexp({log_cdf}-edge) - {log_cdf}{point})), 0) - kept"
+        far = f"{log_cdf}{point}) + where({is_cut}, log1mexp({log_cdf}-edge) - {log_cdf}{point})), 0)"
+        return f"where(({is_cut}) and gap*(1 + edge) < 1e-4, sliver, {far}) - kept"
 
     return declare(
         name,
@@ -113,13 +117,20 @@ def _box_cox(name: str, log_density: str, law: str, *further: Parameter, about: 
             "edge": "1/(sigma*sqrt(nu**2 + 1e-60))",
             "kept": f"{log_cdf}edge)",
             "point": f"{quantile}probability*{cdf}edge) + where(nu > 0, {cdf}-edge), 0))",
+            # Near the edge a difference of CDFs has no digits left, and the midpoint rule is exact.
+            "gap": "edge*exp(nu*ratio)",
+            "sliver": f"log(edge) + nu*ratio + {log_height('edge - gap/2')}",
+            "log_share": "log(where(nu > 0, probability, 1 - probability)) + kept",
+            "reach": f"exp(log_share - {log_height('edge')})",
         },
         about=about,
-        cdf=f"max({cdf}z) - where(nu > 0, {cdf}-edge), 0), 0)/{cdf}edge)",
+        cdf="where(nu > 0 and gap*(1 + edge) < 1e-4, exp(sliver - kept), "
+        f"max({cdf}z) - where(nu > 0, {cdf}-edge), 0), 0)/{cdf}edge))",
         log_cdf=tail("z", "nu > 0"),
         log_sf=tail("-z", "nu < 0"),
-        quantile="where(probability >= 1, inf, "
-        "where(probability > 0, mu*exp(sigma*point*logrel(max(nu*sigma*point, -1))), 0))",
+        quantile="where(probability >= 1, inf, where(probability > 0, mu*exp(where(reach*(1 + edge) < 1e-5, "
+        f"(log_share - {log_height('edge - reach/2')} - log(edge))/nu, "
+        "sigma*point*logrel(max(nu*sigma*point, -1)))), 0))",
     )
 
 

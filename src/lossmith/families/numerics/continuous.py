@@ -65,15 +65,22 @@ class Axis:
             return (self.domain.upper - self.domain.lower) * expit(u) * expit(-u)
         return np.exp(u) if self.ends else 1.0
 
-    def symbolic(self) -> tuple[sympy.Expr, sympy.Expr]:
+    def symbolic(self, u: sympy.Symbol) -> tuple[sympy.Expr, sympy.Expr]:
         """The response in terms of u, and the log of its slope."""
         if not self.ends:
-            return _U, sympy.S.Zero
+            return u, sympy.S.Zero
         lower = sympy.Rational(self.domain.lower)
         if self.ends == 1:
-            return lower + sympy.exp(_U), _U
+            return lower + sympy.exp(u), u
         length, softplus = sympy.Rational(self.domain.upper) - lower, FUNCTIONS["softplus"]
-        return lower + length * FUNCTIONS["sigmoid"](_U), sympy.log(length) - softplus(_U) - softplus(-_U)
+        return lower + length * FUNCTIONS["sigmoid"](u), sympy.log(length) - softplus(u) - softplus(-u)
+
+    def stretched(self, y: sympy.Expr) -> sympy.Expr:
+        """`to_u`, for an expression."""
+        if not self.ends:
+            return y
+        from_upper = sympy.log(sympy.Rational(self.domain.upper) - y) if self.ends == 2 else 0
+        return sympy.log(y - sympy.Rational(self.domain.lower)) - from_upper
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,7 +88,7 @@ def on_the_line(likelihood: Likelihood) -> tuple[sympy.Expr, list[sympy.Expr], l
     """The log-density of u, rewritten so that it holds where y rounds to an end, and landmarks in u and in y."""
     family, y = likelihood.family, likelihood.family.responses[0]
     density = family.log_density.xreplace({sympy.Eq(y, 0): sympy.false, sympy.Ne(y, 0): sympy.true})
-    response, log_slope = Axis(family.domain).symbolic()
+    response, log_slope = Axis(family.domain).symbolic(_U)
     composed = likelihood.composed(density.xreplace({y: response}) + log_slope)
     ends = [end for end in map(family.form, ("lowest", "highest")) if end is not None]
     return composed, roots_in(composed, _U) if response != _U else [], [*roots_in(density, y), *ends]

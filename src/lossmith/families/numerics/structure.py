@@ -11,14 +11,17 @@ import sympy
 
 from lossmith.algebra.domains import Domain, domain_named
 from lossmith.algebra.emit import evaluate
+from lossmith.algebra.symbolic import FUNCTIONS
 from lossmith.arrays import Array
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.numerics.members import Members
+from lossmith.families.switches import switches_in
 
 # The powers of the response's unit that a parameter is tried for, and the most parameters to try them on.
 _POWERS, _MOST_PARAMETERS = (0.0, 1.0, -1.0, 2.0, -2.0, -0.5), 5
 _PROBES = 48
+_MOST_BARS = 3
 
 
 def has_atom(family: Family) -> bool:
@@ -29,13 +32,39 @@ def has_atom(family: Family) -> bool:
 def roots_in(expression: sympy.Expr, variable: sympy.Symbol) -> list[sympy.Expr]:
     """Where each part that is linear in `variable` vanishes. Peaks, kinks and edges are found at such points."""
     tests = (test.lhs - test.rhs for test in expression.atoms(sympy.Rel))
+    parts = (*expression.atoms(sympy.Add), *(each.args[0] for each in expression.atoms(sympy.Abs)), *tests)
+    zeros = (_zeros(part, variable) for part in parts if part.has(variable))
+    return sorted({each[0] for each in zeros if len(each) == 1}, key=sympy.default_sort_key)
+
+
+def corners_in(expression: sympy.Expr, variable: sympy.Symbol) -> list[sympy.Expr]:
+    """Where a formula may switch or end: the zeros of its switches and of what it takes logs and roots of.
+
+    Only parts that are linear or quadratic in `variable`, between any absolute values in them, are solved.
+    """
+    parts = [*switches_in(expression), *(each.args[0] for each in expression.atoms(sympy.log))]
+    parts += [1 + each.args[0] for each in expression.atoms(FUNCTIONS["log1p"])]
+    parts += [each.base for each in expression.atoms(sympy.Pow) if not each.exp.is_integer]
     roots = set()
-    for part in (*expression.atoms(sympy.Add), *(each.args[0] for each in expression.atoms(sympy.Abs)), *tests):
-        if part.has(variable) and part.is_polynomial(variable) and not part.has(sympy.Piecewise):
-            slope = part.diff(variable)
-            if slope != 0 and not slope.has(variable):
-                roots.add(sympy.factor_terms(-part.xreplace({variable: sympy.S.Zero}) / slope))
+    for part in (part for part in parts if part.has(variable) and not part.is_positive):
+        bars = [each for each in part.atoms(sympy.Abs) if each.has(variable)]
+        for signs in itertools.product((1, -1), repeat=len(bars)) if len(bars) <= _MOST_BARS else ():
+            branch = part.xreplace({bar: sign * bar.args[0] for bar, sign in zip(bars, signs, strict=True)})
+            roots.update(_zeros(branch, variable))
     return sorted(roots, key=sympy.default_sort_key)
+
+
+def _zeros(part: sympy.Expr, variable: sympy.Symbol) -> list[sympy.Expr]:
+    if not part.is_polynomial(variable) or part.has(sympy.Piecewise):
+        return []
+    slope, zero = part.diff(variable), {variable: sympy.S.Zero}
+    if not slope.has(variable):
+        return [sympy.factor_terms(-part.xreplace(zero) / slope)] if slope != 0 else []
+    if (bend := slope.diff(variable)).has(variable):
+        return []
+    vertex = sympy.factor_terms(-slope.xreplace(zero) / bend)
+    square = -2 * part.xreplace({variable: vertex}) / bend
+    return [] if square.is_negative else [vertex - sympy.sqrt(square), vertex + sympy.sqrt(square)]
 
 
 def ordinary_values(domain: Domain, uniform: Array) -> Array:

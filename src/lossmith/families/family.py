@@ -86,6 +86,15 @@ class Family:
         The names are `mean`, `variance`, `cdf`, `log_cdf`, `log_sf` (the log of P(Y > y)), `quantile`, `crps`; and
         `lowest` and `highest`, where the ends of the support differ by row. A tail holds only inside the support.
         """
+        if name not in self._forms:
+            self._forms[name] = self._form(name)
+        return self._forms[name]
+
+    @cached_property
+    def _forms(self) -> dict[str, sympy.Expr | None]:
+        return {}
+
+    def _form(self, name: str) -> sympy.Expr | None:
         return None
 
     def adapted(self, outcomes: tuple[str, ...]) -> Family:
@@ -173,20 +182,14 @@ class Declared(Family):
         return names
 
     @cached_property
-    def _parsed_forms(self) -> dict[str, sympy.Expr]:
-        return {}
-
-    @cached_property
     def log_density(self) -> sympy.Expr:
         return parse(self.density, self._names)
 
-    def form(self, name: str) -> sympy.Expr | None:
+    def _form(self, name: str) -> sympy.Expr | None:
         texts = dict(self.forms)
         if "log_cdf" in texts:
             texts.setdefault("cdf", f"exp({texts['log_cdf']})")
-        if name not in self._parsed_forms and (text := texts.get(name)):
-            self._parsed_forms[name] = parse(text, self._names)
-        return self._parsed_forms.get(name)
+        return parse(text, self._names) if (text := texts.get(name)) else None
 
     def __repr__(self) -> str:
         return f"<family {self.name}({', '.join(p.name for p in self.parameters)})>"

@@ -138,7 +138,7 @@ class Mixture(Family):
     def _inside(self) -> sympy.Basic:
         return sympy.And(self._ends[0] <= self.responses[0], self.responses[0] <= self._ends[1])
 
-    def form(self, name: str) -> sympy.Expr | None:
+    def _form(self, name: str) -> sympy.Expr | None:
         own = self.component.form(name)
         if own is None or name in ("quantile", "crps") or (self.domain.periodic and name in ("mean", "variance")):
             return None

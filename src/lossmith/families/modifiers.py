@@ -96,7 +96,7 @@ class Truncated(Modified):
     def log_density(self) -> sympy.Expr:
         return self._within(-sympy.oo, self.base.log_density, -sympy.oo)
 
-    def form(self, name: str) -> sympy.Expr | None:
+    def _form(self, name: str) -> sympy.Expr | None:
         (low, high), y = self._ends, self.responses[0]
         match name:
             case "log_cdf":

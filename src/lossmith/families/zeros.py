@@ -84,7 +84,7 @@ class WithZeros(Modified):
             zero = FUNCTIONS["logsumexp"](zero, self._log_scale + self._log_own_zero)
         return self._at_zero(zero, self._log_scale + self.base.log_density)
 
-    def form(self, name: str) -> sympy.Expr | None:
+    def _form(self, name: str) -> sympy.Expr | None:
         base, scale, extra = self.base, sympy.exp(self._log_scale), self.parameters[-1].symbol
         stated, y = base.form(name), self.responses[0]
         match name:

@@ -57,5 +57,5 @@ class _Bare(Modified):
     def log_density(self) -> sympy.Expr:
         return self.base.log_density
 
-    def form(self, name: str) -> sympy.Expr | None:
+    def _form(self, name: str) -> sympy.Expr | None:
         return self.base.form(name) if name in ("lowest", "highest") else None

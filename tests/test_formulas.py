@@ -98,6 +98,7 @@ def test_a_spline_continues_as_a_line_and_says_so():
         ("y ~ (x", "Cannot read"),
         ("y ~ x | a", "Cannot read"),
         ("y ~ floor area", "back-ticks"),
+        ("y ~ top / (1 + (half / x)^hill)", "name its parameters in start"),
         ("x + z", "needs a response"),
         ("y ~ x + y", "also a predictor"),
         ("y + z ~ x", "one response"),

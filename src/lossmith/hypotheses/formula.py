@@ -87,7 +87,7 @@ def _terms(text: str, available: tuple[str, ...]) -> Terms:
             raise scaled from None
         raise InputError(
             f"Cannot read {text.strip()!r} as part of a formula. {names.restore(reason)} "
-            "A name with spaces or symbols goes between back-ticks. For a nonlinear curve, name its parameters in start."
+            "A name with spaces or symbols goes between back-ticks. For a curve, name its parameters in start."
         ) from None
     if any(method == "literal" for term in terms if term != [("1", "literal")] for _, method in term):
         raise scaled

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,15 @@ def _literal(value: float) -> str:
     return "numpy.nan" if math.isnan(value) else "numpy.inf" if value > 0 else "-numpy.inf"
 
 
+def freeing(lines: list[str]) -> list[str]:
+    """The lines, with each temporary deleted after its last use. Fresh memory costs NumPy more than arithmetic does."""
+    last_use = {name: place for place, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line)}
+    freed = list(lines)
+    for name, place in last_use.items():
+        freed[place] += f"; del {name}"
+    return freed
+
+
 def define(source: str, modules: Sequence[str], name: str) -> Callable[..., Any]:
     """Run generated source and return the function `name` from it."""
     for module in modules:
@@ -74,7 +84,7 @@ def numpy_function(outputs: Sequence[Node], inputs: Sequence[Node]) -> Callable[
     """A function of one array per input that returns one value per output. It does not silence NumPy."""
     names = [f"x{k}" for k in range(len(inputs))]
     code = emit(outputs, dict(zip(inputs, names, strict=True)), "numpy")
-    body = "\n    ".join([*code.lines, f"return {', '.join(code.results)},"])
+    body = "\n    ".join([*freeing([*code.lines, f"results = {', '.join(code.results)},"]), "return results"])
     return define(f"def function({', '.join(names)}):\n    {body}", code.modules, "function")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lossmith.algebra import graph
-from lossmith.algebra.emit import Code, define, emit
+from lossmith.algebra.emit import Code, define, emit, freeing
 from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.errors import InputError
@@ -118,16 +117,7 @@ def _derivatives(
 def _array_source(code: Code, scalar: list[bool]) -> str:
     loads = [f"x{k} = cells[{k}, 0]" if once else f"x{k} = cells[{k}]" for k, once in enumerate(scalar)]
     stores = [f"cells[{k}] = {result}" for k, result in enumerate(code.results, len(scalar))]
-    return "\n    ".join(["def kernel(cells):", *loads, *_freeing([*code.lines, *stores])]) + "\n"
-
-
-def _freeing(lines: list[str]) -> list[str]:
-    """The lines, with each temporary deleted after its last use. Fresh memory costs NumPy more than arithmetic does."""
-    last_use = {name: place for place, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line)}
-    freed = list(lines)
-    for name, place in last_use.items():
-        freed[place] += f"; del {name}"
-    return freed
+    return "\n    ".join(["def kernel(cells):", *loads, *freeing([*code.lines, *stores])]) + "\n"
 
 
 def _loop_source(code: Code, scalar: list[bool]) -> str:

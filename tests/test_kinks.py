@@ -220,3 +220,11 @@ def test_levels_of_a_few_rows_keep_their_standard_errors(rng):
     levels = rng.geometric(0.02, 200).astype(str)
     fit = ls.fit("y ~ x + g", table(200, noise="standard_cauchy").assign(g=levels), family="laplace")
     assert np.isfinite(values(fit.std_errors())).all()
+
+
+def test_rows_that_are_all_near_the_kink_leave_an_empty_sum():
+    rows = {"y": [1.0, 2.0, 4.0, 8.0], "x": [0.0, 1.0, 3.0, 2.0]}
+    training = ls.fit("y ~ x", rows, "laplace").model.training
+    objective = training.setup.objective
+    far = objective.batches.map(lambda batch: dataclasses.replace(batch, weights=np.zeros(batch.rows)))
+    assert dataclasses.replace(objective, batches=far).evaluate(training.point, 2).value == 0

@@ -347,3 +347,18 @@ def test_a_large_intercept_does_not_round_the_slopes_away():
     y = np.round(DATA.gaussian * 1024) / 1024
     plain, shifted = (ls.fit("y ~ x", DATA.assign(y=y + shift), sigma="~ x") for shift in (0, 2.0**36))
     assert shifted.log_likelihood == pytest.approx(plain.log_likelihood, rel=1e-10)
+
+
+@pytest.mark.parametrize(("link", "weight"), [("probit", 1), ("cloglog", 1), ("logit", 1e-3)])
+def test_a_level_of_one_row_is_noticed_however_slowly_it_runs_off(link, weight):
+    table = DATA.assign(w=1.0)
+    table.loc[0, ["group", "bernoulli", "w"]] = ["lone", 1, weight]
+    with pytest.warns(ls.LossmithWarning, match="lone"):
+        fit = ls.fit("bernoulli ~ x + group", table, "bernoulli", link=link, weights="w")
+    assert math.isnan(fit.std_errors()["mu"]["group[T.lone]"])
+
+
+def test_a_sparse_column_that_makes_sigma_unbounded_is_named():
+    table = make(5_000).assign(flag=lambda rows: 3.0 * (rows.index == 7))
+    with pytest.raises(ls.ConvergenceError, match="unbounded.*sigma.*'flag'"):
+        ls.fit("gaussian ~ x + flag", table, sigma="~ flag")

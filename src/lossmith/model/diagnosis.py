@@ -30,7 +30,7 @@ def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
         step = receding_step(setup, solution) if k == 0 else None
         if solution.stop is Stop.BOUNDARY and setup.problem.likelihood.unit_free[k]:
             step = solution.step
-        if step is not None and (moving := (movement := _run_off(setup, k, step)) > _MOVING).any():
+        if step is not None and (moving := (movement := _run_off(setup, k, step, _MOVING)) > _MOVING).any():
             _refuse_separation(setup, k, movement, solution)
             undetermined[span] = moving
             notes.append(_boundary_note(setup, k, moving, step))
@@ -60,9 +60,9 @@ def failure(setup: Setup, start: Array, solution: Solution) -> ConvergenceError:
     parameters, last = likelihood.family.parameters, last_iterate(setup, solution.point)
     escaped = {}
     for k in likelihood.free:
-        if likelihood.unit_free[k] and (far := _movement(setup, k, moved) > RUN_OFF).any():
+        if likelihood.unit_free[k] and (far := (movement := _run_off(setup, k, moved, RUN_OFF)) > RUN_OFF).any():
             if likelihood.family.domain.discrete and solution.value < 1e-6 * setup.objective.weight:
-                _refuse_separation(setup, k, _movement(setup, k, moved), solution)
+                _refuse_separation(setup, k, movement, solution)
             escaped[parameters[k].name] = _limit(setup, k, far, moved)
     if escaped:
         return ConvergenceError(
@@ -105,13 +105,13 @@ def _movement(setup: Setup, k: int, change: Array) -> Array:
     return np.abs(change[setup.hypothesis.spans[k]]) * np.where(_is_marker(setup, k), 1, spread)
 
 
-def _run_off(setup: Setup, k: int, step: Array) -> Array:
-    """`_movement` along a step to infinity. A column that is zero in most rows counts by the row that it moves most."""
+def _run_off(setup: Setup, k: int, step: Array, least: float) -> Array:
+    """`_movement` towards infinity. A column that is mostly zero may exceed `least` by the row that it moves most."""
     movement = _movement(setup, k, step)
     if k == 0 and isinstance(setup.hypothesis, Curved):  # which has no columns
         return movement
-    sizeable = max(_MOVING, 0.3 * movement.max(initial=0))
-    may_hide = ~_is_marker(setup, k) & (movement <= _MOVING) & (movement * math.sqrt(setup.objective.rows) > sizeable)
+    sizeable = max(least, 0.3 * movement.max(initial=0))
+    may_hide = ~_is_marker(setup, k) & (movement <= least) & (movement * math.sqrt(setup.objective.rows) > sizeable)
     for j in sorted(np.flatnonzero(may_hide), key=lambda j: -movement[j])[:_MOST_SUSPECTS]:
         alone = np.where(np.arange(len(movement)) == j, step[setup.hypothesis.spans[k]], 0)
         ends = setup.objective.batches.total(functools.partial(_ends, setup.hypothesis.used[k], alone))

@@ -137,7 +137,7 @@ class LikelihoodObjective:
             found = Evaluation(*self.batches.total(functools.partial(self.loss.sums, point, order)))
             self._last.clear()
             self._last[key] = found
-            report_pass(self.rows, found.value / self.weight)
+            report_pass(self.rows, found.value / (self.weight or 1))  # no weight is left if every row is near a kink
         return found
 
     def reach(self, step: Array) -> float:
@@ -149,8 +149,11 @@ class LikelihoodObjective:
         )
 
     def drift(self, step: Array) -> float:
-        typical = max((self.loss.hypothesis.typical_change(step, k) for k in self._unit_free), default=0)
-        return typical * math.sqrt(self.rows)
+        hypothesis = self.loss.hypothesis
+        typical = max((hypothesis.typical_change(step, k) for k in self._unit_free), default=0)
+        # A level may have little weight, and under probit or cloglog it runs off by steps as short as 0.04.
+        level = max((hypothesis.level_change(step, k) for k in self._unit_free), default=0)
+        return max(typical * math.sqrt(self.rows), 10 * level)
 
     @cached_property
     def _unit_free(self) -> list[int]:

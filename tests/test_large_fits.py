@@ -144,3 +144,14 @@ def test_a_level_that_is_fitted_exactly_among_many_rows(rng, family, rows, tied)
     y[:tied], group[:tied] = 2, "r"
     with pytest.raises(ls.ConvergenceError, match=r"unbounded.*sigma.*group\[T.r\]"):
         ls.fit("y ~ group", {"y": y, "group": group}, family, sigma="~ group")
+
+
+@pytest.mark.parametrize("link", ["logit", "cloglog"])
+@pytest.mark.parametrize("weight", [1, 1e-3])
+@pytest.mark.parametrize("rows", [300, 60_000])
+def test_separation_by_a_column_that_is_mostly_zero(rng, link, weight, rows):
+    X, y = logistic_rows(rng, rows)
+    X[:, 2], weights = 0, np.ones(rows)
+    X[:6, 2], y[:6], weights[:6] = [1.5, 2, 2.5, 4, 7, 30], 1, weight
+    with pytest.raises(ls.SeparationError, match="'x2'"):
+        ls.fit_arrays(X, y, "bernoulli", link=link, weights=weights)

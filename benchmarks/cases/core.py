@@ -1,5 +1,6 @@
 """Generalised linear models and distributional regression. Our time includes input checks and standard errors."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -158,18 +159,22 @@ def distributional_race(family):
     y = eta + scale * (random.normal(size=len(X)) if family == "gaussian" else random.standard_t(degrees))
     options = {"sigma": X} if family == "gaussian" else {"sigma": X, "nu": X}
 
-    def ondil():
+    def ondil(rows=None):
         from ondil import distributions, estimators, links
 
         distribution = distributions.Normal() if family == "gaussian" else distributions.StudentT(tail_link=links.Log())
         equation = dict.fromkeys(range(distribution.n_params), "all")
-        return estimators.OnlineDistributionalRegression(distribution, equation=equation, method="ols").fit(X, y)
+        return estimators.OnlineDistributionalRegression(distribution, equation=equation, method="ols").fit(
+            X[:rows], y[:rows]
+        )
 
     def ondil_score(model):
         mu, sigma, *nu = model.predict_distribution_parameters(X).T
         return -float((scipy.stats.t(*nu, mu, sigma) if nu else scipy.stats.norm(mu, sigma)).logpdf(y).mean())
 
     ours = Entrant(lambda: with_errors(ls.fit_arrays(X, y, family, **options)), lambda f: -f.log_likelihood / len(y))
+    with contextlib.suppress(ImportError):
+        ondil(2_000)  # it compiles on first use
     # ondil stops a little short by default; it is counted all the same.
     return Race(ours, {"ondil": Entrant(ondil, ondil_score)}, same_optimum=False, input_bytes=X.nbytes)
 

@@ -41,7 +41,9 @@ def network():
     def scikit_learn():
         from sklearn.neural_network import MLPRegressor
 
-        model = MLPRegressor(hidden_layer_sizes=HIDDEN, batch_size=BATCH, max_iter=EPOCHS, n_iter_no_change=EPOCHS, random_state=0)
+        model = MLPRegressor(
+            hidden_layer_sizes=HIDDEN, batch_size=BATCH, max_iter=EPOCHS, n_iter_no_change=EPOCHS, random_state=0
+        )
         return model.fit(np.float32(X), np.float32(y))
 
     def pytorch():

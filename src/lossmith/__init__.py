@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lossmith.loading import collector_paused
+
 if TYPE_CHECKING:
     from lossmith.api.public import *  # noqa: F403
 
@@ -14,7 +16,8 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # The public names load on first use, so that `lossmith --help` need not import NumPy.
     if name == "__all__" or not name.startswith("_"):
-        public = importlib.import_module("lossmith.api.public")
+        with collector_paused():
+            public = importlib.import_module("lossmith.api.public")
         if name == "__all__" or name in public.__all__:
             globals()[name] = getattr(public, name)
             return globals()[name]

@@ -13,6 +13,7 @@ import scipy.sparse
 
 from lossmith.arrays import Array
 from lossmith.hypotheses import products
+from lossmith.loading import collector_paused
 from lossmith.tables.batches import add
 from lossmith.threads import chunks, over_spans
 
@@ -36,7 +37,8 @@ def backend(compiled: bool) -> Any:
     """The module that multiplies blocks."""
     if not compiled:
         return products
-    from lossmith.hypotheses import compiled_products
+    with collector_paused():
+        from lossmith.hypotheses import compiled_products
 
     return compiled_products
 

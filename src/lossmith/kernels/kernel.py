@@ -17,6 +17,7 @@ from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.likelihood import Likelihood
+from lossmith.loading import collector_paused
 
 # Fewer rows than this are done by NumPy sooner than Numba can be imported.
 COMPILED_FROM_ROWS = 50_000
@@ -84,10 +85,11 @@ def kernel_for(likelihood: Likelihood, constant: tuple[bool, ...], order: int, c
     scalar = [False] * (len(data) + 1) + list(constant)
     function: Any
     if compiled:
-        from lossmith.kernels.cache import compile_kernel
-
         source = _loop_source(code, scalar)
-        function = compile_kernel(source, code.modules)
+        with collector_paused():
+            from lossmith.kernels.cache import compile_kernel
+
+            function = compile_kernel(source, code.modules)
     else:
         source = _array_source(code, scalar)
         function = define(source, code.modules, "kernel")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 
@@ -14,12 +15,36 @@ from lossmith.hypotheses.curve import Curved
 from lossmith.model.censored_limits import receding_step
 from lossmith.model.problem import Batch
 from lossmith.model.setup import Setup
-from lossmith.solvers.newton import RUN_OFF
+from lossmith.solvers.newton import RUN_OFF, rounding
 from lossmith.solvers.objective import Solution, Stop
 
 # A change in a unit-free predictor that only a run to infinity explains, in one step.
 _MOVING = 0.02
 _MOST_SUSPECTS = 8
+# Less curvature than this in a row means that its outcome is as good as certain.
+_UNBENT = 1e-5
+
+
+def with_runaways(setup: Setup, solution: Solution) -> Solution:
+    """The solution as a boundary, if a coefficient of a discrete family has run off by steps too short to notice.
+
+    Such a coefficient has next to no curvature for the size of its column, and the loss does not rise beyond it.
+    """
+    objective, curvature, likelihood = setup.objective, solution.curvature, setup.problem.likelihood
+    applies = likelihood.family.domain.discrete and likelihood.unit_free[0] and 0 in setup.hypothesis.used
+    if not applies or solution.stop is not Stop.CONVERGED or curvature is None:
+        return solution
+    span, sizes = setup.hypothesis.spans[0], setup.hypothesis.grams[setup.hypothesis.used[0]].diagonal()
+    bends, step = np.abs(curvature.hessian.diagonal()[span]), np.zeros_like(solution.point)
+    by_row = bends / (objective.weight * sizes)
+    suspects = np.flatnonzero(by_row < max(_UNBENT, 0.01 * by_row.max(initial=0)))
+    for j in sorted(suspects, key=by_row.__getitem__)[:_MOST_SUSPECTS]:
+        # From a true optimum, three standard errors would cost 4.5.
+        trial = np.zeros_like(step)
+        trial[j] = np.copysign(3 / math.sqrt(bends[j] or _UNBENT * sizes[j]), solution.point[j])
+        if objective.evaluate(solution.point + trial, 0).value <= solution.value + rounding(objective, solution.value):
+            step += trial
+    return dataclasses.replace(solution, stop=Stop.BOUNDARY, step=step) if step.any() else solution
 
 
 def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:

@@ -15,6 +15,7 @@ from lossmith.model.censored_limits import refuse_one_sided
 from lossmith.model.curves.fitting import fit_curve_problem
 from lossmith.model.curves.problem import prepare_curve
 from lossmith.model.descent_fitting import fit_by_descent
+from lossmith.model.diagnosis import with_runaways
 from lossmith.model.fitted import Model
 from lossmith.model.flexible.fitting import fit_flexible
 from lossmith.model.location import by_least_squares
@@ -81,7 +82,8 @@ def _by_likelihood_alone(setup: Setup) -> Model:
     if isinstance(settled, Model):
         return settled
     start = start_values(settled.pilot)
-    return model_at(settled, start, optimise(settled.objective, start, settled.pilot))
+    solution = with_runaways(settled, optimise(settled.objective, start, settled.pilot))
+    return model_at(settled, start, solution)
 
 
 def _refuse_constant_response(problem: Problem) -> None:

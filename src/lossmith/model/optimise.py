@@ -21,6 +21,7 @@ from lossmith.solvers import bounded, newton
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Restricted, Solution, Stop
 from lossmith.solvers.views import View, Viewed
+from lossmith.tables.partitions import PartitionedBatches
 
 _GROWTH, _FEW_COEFFICIENTS = 16, 16
 # Squared distances from the optimum, in standard errors, from which one last Newton step is enough.
@@ -30,6 +31,8 @@ _SMALL_TOLERANCE, _LARGE_TOLERANCE = 1e-12, 1e-7
 _TOLERANCE_PER_ROW, _MOST_TOLERANCE = 4e-9, 4e-3
 # A sample's optimum is itself several standard errors from the true one.
 _ROUGH_TOLERANCE = 0.5
+# With this little left to gain in a row, the Hessian has nearly stopped changing.
+_PART_WAY = 0.01
 
 
 def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObjective | None = None) -> Solution:
@@ -46,6 +49,9 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
         )
     warm = _first_predictor_alone(pilot, start)
     if pilot is objective:
+        if _has_dear_hessian(objective):  # one from part of the way stands in, as a sample's would
+            rough = newton.minimise(objective, warm, tolerance=_PART_WAY * objective.rows, steps=30, rough=True)
+            warm = _carried_over(objective, rough, objective, warm, tolerance)
         return newton.minimise(objective, warm, tolerance=tolerance)
     tolerance = (
         min(_TOLERANCE_PER_ROW * objective.rows, _MOST_TOLERANCE) if objective.loss.compiled else _LARGE_TOLERANCE
@@ -120,6 +126,12 @@ def _in_view(objective: LikelihoodObjective, view: View, start: Array) -> Soluti
 
 def _tolerance(objective: LikelihoodObjective) -> float:
     return _LARGE_TOLERANCE if objective.loss.compiled else _SMALL_TOLERANCE
+
+
+def _has_dear_hessian(objective: LikelihoodObjective) -> bool:
+    """Whether several passes for the gradient cost less than one for the Hessian."""
+    in_memory = not isinstance(objective.batches, PartitionedBatches)
+    return in_memory and objective.loss.compiled and objective.size > _FEW_COEFFICIENTS
 
 
 def _rough(objective: LikelihoodObjective, start: Array) -> Solution:

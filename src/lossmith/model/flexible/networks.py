@@ -194,4 +194,8 @@ def _compiled_epoch(flexible: Flexible, optimiser: Any, outputs: Outputs, averag
         best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), (carried[2], tested), state[3:])
         return (*carried, *best), (values.mean(), tested)
 
-    return jax.jit(jax.vmap(epoch, in_axes=(0, 0, 0, None, None)))
+    def in_turn(state: Any, order: Any, test: Any, rows: Any, freed: Any) -> Any:
+        return jax.lax.map(lambda member: epoch(*member, rows, freed), (state, order, test))
+
+    # On a CPU, plain matrix products are much quicker than batched ones.
+    return jax.jit(in_turn if jax.default_backend() == "cpu" else jax.vmap(epoch, in_axes=(0, 0, 0, None, None)))

@@ -11,7 +11,10 @@ import matplotlib
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = "errors loading arrays records threads extras writing algebra families kernels tables hypotheses solvers model assess api"
+LAYERS = (
+    "errors loading arrays records threads extras writing "
+    "algebra families kernels tables hypotheses solvers model assess api"
+)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 

@@ -170,12 +170,23 @@ def _sparse_cross(
 def _mixed_cross(
     starts: Array, codes: Array, values: Array, dense: Array, first: int, weights: Array, out: Array
 ) -> None:
-    for i in range(len(weights)):
-        row = _unsigned(first + i)
-        for k in range(_unsigned(starts[first + i]), _unsigned(starts[first + i + 1])):
-            code, weight = _unsigned(codes[k]), weights[i] * values[k]
-            for j in range(dense.shape[1]):
-                out[code, j] += weight * dense[row, j]
+    # Eight columns at a time, the last repeated as need be, so that each entry adds one vector to its line.
+    sums, last = np.empty(8 * len(out)), dense.shape[1] - 1
+    for j in range(0, dense.shape[1], 8):
+        sums[:] = 0
+        c = np.minimum(np.arange(j, j + 8), last).astype(np.uint64)
+        c0, c1, c2, c3, c4, c5, c6, c7 = c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7]
+        for i in range(len(weights)):
+            r = _unsigned(first + i)
+            low = dense[r, c0], dense[r, c1], dense[r, c2], dense[r, c3]
+            line = low + (dense[r, c4], dense[r, c5], dense[r, c6], dense[r, c7])  # noqa: RUF005  (Numba cannot unpack)
+            for k in range(_unsigned(starts[first + i]), _unsigned(starts[first + i + 1])):
+                place, weight = 8 * codes[k], weights[i] * values[k]
+                for m in range(8):
+                    sums[_unsigned(np.int64(place) + m)] += weight * line[m]
+        for code in range(len(out)):
+            for m in range(min(8, last + 1 - j)):
+                out[code, j + m] += sums[8 * code + m]
 
 
 @jit

@@ -33,12 +33,16 @@ class Ones:
         return Ones(len(rows))
 
 
+@functools.cache
 def backend(compiled: bool) -> Any:
     """The module that multiplies blocks."""
     if not compiled:
         return products
     with collector_paused():
         from lossmith.hypotheses import compiled_products
+
+        # Numba imports most of itself at its first call.
+        compiled_products.add_product(np.ones((2, 2)), slice(0, 2), np.ones(2), np.zeros(2))
 
     return compiled_products
 

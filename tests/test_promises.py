@@ -362,3 +362,15 @@ def test_a_sparse_column_that_makes_sigma_unbounded_is_named():
     table = make(5_000).assign(flag=lambda rows: 3.0 * (rows.index == 7))
     with pytest.raises(ls.ConvergenceError, match="unbounded.*sigma.*'flag'"):
         ls.fit("gaussian ~ x + flag", table, sigma="~ flag")
+
+
+@pytest.mark.parametrize(("family", "option", "seed"), [("negative_binomial", "sigma", 16), ("student_t", "nu", 9)])
+def test_a_shape_with_a_formula_may_run_to_its_limit_in_most_rows(family, option, seed):
+    rng = np.random.default_rng(seed)
+    x, z = rng.normal(size=(2, 1000))
+    table = {"x": x, "z": z, "y": x + rng.normal(size=1000) if option == "nu" else rng.poisson(np.exp(1 + 0.4 * x))}
+    with pytest.warns(ls.LossmithWarning, match=f"{option} goes"):
+        fit = ls.fit("y ~ x + z", table, family, **{option: "~ x + z"})
+    limit = ls.fit("y ~ x + z", table, "gaussian" if option == "nu" else "poisson")
+    assert limit.log_likelihood <= fit.log_likelihood < limit.log_likelihood + 10
+    assert fit.evaluate(table).nll == pytest.approx(-fit.log_likelihood / 1000)

@@ -13,6 +13,10 @@ from lossmith.algebra.stable import stabilise
 from lossmith.families.family import Family
 from lossmith.records import record
 
+# A shape that runs to its limit in some rows, as nu does to infinity, would overflow long before the other rows
+# have settled. The square of exp(350) is still finite.
+LARGEST_LOG = 350.0
+
 
 @record("likelihood")
 class Likelihood:
@@ -47,6 +51,14 @@ class Likelihood:
         return tuple(
             link.unit_free or p.unit_free or (discrete and (p.domain == "real" or link.name == "softplus"))
             for p, link in zip(self.family.parameters, self.links, strict=True)
+        )
+
+    @cached_property
+    def capped(self) -> tuple[int, ...]:
+        """The further predictors that are logarithms, which count as no larger than `LARGEST_LOG` either way."""
+        parameters = self.family.parameters
+        return tuple(
+            k for k in self.free if self.link_names[k] == "log" and parameters[k].option != parameters[0].option
         )
 
     @property

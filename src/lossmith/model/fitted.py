@@ -18,7 +18,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.derivation import Derivation, derive
 from lossmith.families.family import Family
-from lossmith.families.likelihood import Likelihood
+from lossmith.families.likelihood import LARGEST_LOG, Likelihood
 from lossmith.families.mixture import component_likelihood
 from lossmith.hypotheses.learned import LearnedPredictors
 from lossmith.hypotheses.linear import LinearPredictors
@@ -155,6 +155,8 @@ class Model:
     def predictor_values(self, table: Table) -> list[Array]:
         """Every parameter's predictor at complete rows, offset included. A constant one has a single value."""
         free = self.predictors.predict(table)
+        for k in self.likelihood.capped:
+            free[k] = np.clip(free[k], -LARGEST_LOG, LARGEST_LOG) if free[k].ndim else free[k]
         values = [free[k] if held is None else np.asarray(held) for k, held in enumerate(self.held)]
         if (offset := self.inputs.offset(table)) is not None:
             shifted = [p.option == self.family.options[0] for p in self.family.parameters]  # an ensemble has several

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.families.likelihood import Likelihood
+from lossmith.families.likelihood import LARGEST_LOG, Likelihood
 from lossmith.hypotheses.design import CHUNK_CELLS, worth_threads
 from lossmith.hypotheses.linear import Linear, LinearSweep
 from lossmith.kernels.kernel import MAX_CHUNK_ROWS, Kernel, Sheet, kernel_for
@@ -94,6 +94,10 @@ class RowLoss:
                     line[0] = self.held[k]
             if batch.offset is not None:
                 sheet.predictors[0, :count] += batch.offset[rows]
+            for k in self.likelihood.capped:
+                if not constant[k]:
+                    line = sheet.predictors[k, :count]
+                    line.clip(-LARGEST_LOG, LARGEST_LOG, out=line)
             kernel.run(sheet, count)
             yield rows, sheet
 

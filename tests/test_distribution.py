@@ -123,7 +123,9 @@ def test_a_mass_at_zero_inside_the_support():
     assert_allclose(d.quantile([0.2, 0.45, 0.8]), [[stats.norm.ppf(0.25), 0, stats.norm.ppf(0.75)]])
 
 
-@pytest.mark.parametrize(("name", "values", "witness"), [CONTINUOUS[k] for k in (2, 8, 9, 10)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "values", "witness"), [CONTINUOUS[k] for k in (2, 8, 9, 10)], ids=lambda v: str(v)[:20]
+)
 def test_crps_is_the_integral_that_defines_it(name, values, witness):
     low, high = witness.support()
     for y in (witness.ppf(0.2), witness.ppf(0.999), -30.0):

@@ -194,3 +194,10 @@ def test_a_level_that_is_wholly_censored_is_named_and_gets_no_standard_error(nam
 def test_rows_that_are_all_censored_on_one_side_are_refused(options, side, lifetimes):
     with pytest.raises(ls.InputError, match=f"Every row of 'time' is {side}-censored"):
         ls.fit("time ~ x", lifetimes, "weibull", **options)
+
+
+def test_an_event_in_words_is_told_how_to_name_the_observed_one():
+    table = {"t": [1.0, 2, 3, 4, 6, 9], "status": ["dead", "alive", "dead", "dead", "alive", "dead"]}
+    with pytest.raises(ls.InputError, match="'status'.*'dead' in row 0.*status == "):
+        ls.fit("t ~ 1", table, "exponential", event="status")
+    assert ls.fit("t ~ 1", table, "exponential", event="status == 'dead'").predict()[0] == pytest.approx(25 / 4)

@@ -16,6 +16,7 @@ from lossmith.hypotheses.features import Factor, Feature, Scalar, labels_of
 from lossmith.hypotheses.formula import Source
 from lossmith.hypotheses.learning import factor, learn, learn_scalar
 from lossmith.records import record
+from lossmith.tables.columns import Labels
 from lossmith.tables.table import Table
 
 _REMEDIES = {
@@ -100,6 +101,17 @@ def source_of(text: str, table: Table) -> Source:
 
 
 def learn_sources(sources: dict[str, str | float], table: Table) -> dict[str, Scalar | float]:
+    event = sources.get("event")
+    if (
+        isinstance(event, str)
+        and event in table
+        and isinstance(column := table.column(event), Labels)
+        and column.present
+    ):
+        raise InputError(
+            f"The event (column {event!r}) must be 0 or 1, but is {column.levels[column.codes[0]]!r} in "
+            f"{table.describe_row(0)}. Name the label that was observed, as in event=\"{event} == 'dead'\"."
+        )
     return {
         option: learn_scalar(source_of(value, table), table) if isinstance(value, str) else value
         for option, value in sources.items()

@@ -195,7 +195,7 @@ def _compiled_epoch(flexible: Flexible, optimiser: Any, outputs: Outputs, averag
         return (*carried, *best), (values.mean(), tested)
 
     def in_turn(state: Any, order: Any, test: Any, rows: Any, freed: Any) -> Any:
-        return jax.lax.map(lambda member: epoch(*member, rows, freed), (state, order, test))
+        return jax.lax.map(lambda member: epoch(member[0], member[1], member[2], rows, freed), (state, order, test))
 
     # On a CPU, plain matrix products are much quicker than batched ones.
     return jax.jit(in_turn if jax.default_backend() == "cpu" else jax.vmap(epoch, in_axes=(0, 0, 0, None, None)))

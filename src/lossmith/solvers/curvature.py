@@ -20,6 +20,7 @@ class Curvature:
         scale = np.sqrt(np.abs(hessian.diagonal()))
         self._scale = np.where(scale > 0, scale, 1)
         scaled = hessian / self._scale / self._scale[:, None]
+        self._factor: Array
         self._factor, failed = lapack.dpotrf(scaled, lower=True) if len(scaled) else (scaled, 0)
         self.smallest_pivot = 0.0 if failed else float(self._factor.diagonal().min(initial=1) ** 2)
         self.is_definite = self.smallest_pivot > _RESOLVED

@@ -104,7 +104,7 @@ def symmetry_of(family: Family) -> Symmetry:
 
     def agrees(other: Array) -> Array:
         same = np.isclose(other, base, rtol=1e-8, atol=1e-8) | ~(np.isfinite(base) | np.isfinite(other))
-        return same.all(axis=-1)
+        return np.asarray(same.all(axis=-1))
 
     base = log_density(y, *values)
     if np.isfinite(base).sum() < _PROBES // 4:

@@ -10,16 +10,15 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from lossmith.arrays import Array
 from lossmith.assess.candidates import Field
 from lossmith.assess.validation import CHECKED_ROWS, Evidence, Folding, Trial, comparable, weights_of
 from lossmith.errors import LossmithError
 from lossmith.model.fitted import Model
-from lossmith.tables.columns import Labels
 from lossmith.tables.folds import folds
 from lossmith.tables.partitioned import Partitioned
+from lossmith.tables.partitioned_splits import row_keys, scrambled
 from lossmith.tables.parts import Part
 
 _UNITS, _RUNS_IN_TIME = 8_192, 500
@@ -42,16 +41,8 @@ class _Rule:
         if time is not None:
             moments = part.numbers(time).values
             return np.searchsorted(self.starts, moments, side="right") - 1, np.searchsorted(self.runs, moments)
-        if group is None:
-            keys = self.scrambled(np.asarray(part.places))
-        elif isinstance(column := part.column(group), Labels):
-            keys = self.scrambled(np.array(list(map(str, column.levels)), dtype=object))[column.codes]
-        else:
-            keys = self.scrambled(column.values + 0.0)  # which makes -0.0 into 0.0
+        keys = row_keys(part, group, self.salt)
         return (keys % self.folding.count).astype(np.intp), ((keys >> 32) % _UNITS).astype(np.intp)
-
-    def scrambled(self, values: Array) -> Array:
-        return pd.util.hash_array(pd.util.hash_array(values) ^ self.salt)
 
     def trains(self, fold: int, part: Part) -> Array:
         numbers = self.place(part)[0]
@@ -100,7 +91,7 @@ def _scored(
     weights, (numbers, units) = weights_of(fitted[0][0].candidate.recipe, part), rule.place(part)
     trials = [Trial(trial.candidate) for trial, _ in fitted]
     tests = [np.flatnonzero((numbers == fold) & (weights > 0)) for fold in range(rule.folding.count)]
-    checked = rule.scrambled(np.asarray(part.places) + 2**40) % stride == 0
+    checked = scrambled(np.asarray(part.places) + 2**40, rule.salt) % stride == 0
     for fold, rows in enumerate(tests):
         test = part.take(rows)
         for trial, (_, models) in zip(trials, fitted, strict=True):

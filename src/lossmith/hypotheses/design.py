@@ -59,6 +59,11 @@ class Design:
     columns: Array
     rows: int
 
+    @staticmethod
+    def intercept(rows: int) -> Design:
+        """The design of a predictor that is the same in every row."""
+        return Design((Ones(rows),), np.arange(1), rows)
+
     @property
     def size(self) -> int:
         return len(self.columns)

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.linalg
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.design import Design, Ones
+from lossmith.hypotheses.design import Design
 from lossmith.hypotheses.linear import Linear
 from lossmith.model.assembly import assemble, model_at, usual_uncertainty
 from lossmith.model.diagnosis import last_iterate
@@ -86,9 +86,7 @@ def _constant_start(setup: Setup) -> Array:
     loss = dataclasses.replace(pilot.loss, hypothesis=Linear(hypothesis.slots, *only))
 
     def intercepts(batch: Batch) -> Batch:
-        return dataclasses.replace(
-            batch, designs=(Design((Ones(batch.rows),), np.arange(1), batch.rows),) * len(counts)
-        )
+        return dataclasses.replace(batch, designs=(Design.intercept(batch.rows),) * len(counts))
 
     point = np.zeros(pilot.size)
     point[[span.start for span in hypothesis.spans.values()]] = start_values(

@@ -40,18 +40,18 @@ def split_parts(
     return table.filtered(lambda part: ~is_test(part), 1 - test, columns), table.filtered(is_test, test, columns)
 
 
+def scrambled(values: Array, salt: np.uint64) -> Array:
+    return pd.util.hash_array(pd.util.hash_array(values) ^ salt)
+
+
 def row_keys(part: Part, group: str | None, salt: np.uint64) -> Array:
     """A random 64-bit key for each row: by its place or, with `group`, by its value in that column."""
-
-    def scrambled(values: Array) -> Array:
-        return pd.util.hash_array(pd.util.hash_array(values) ^ salt)
-
     if group is None:
-        return scrambled(np.asarray(part.places))
+        return scrambled(np.asarray(part.places), salt)
     _refuse_gaps(part, group)
     if isinstance(column := part.column(group), Labels):
-        return scrambled(np.array(list(map(str, column.levels)), dtype=object))[column.codes]
-    return scrambled(column.values + 0.0)  # which makes -0.0 into 0.0
+        return scrambled(np.array(list(map(str, column.levels)), dtype=object), salt)[column.codes]
+    return scrambled(column.values + 0.0, salt)  # which makes -0.0 into 0.0
 
 
 def _drawn(group: str | None, salt: np.uint64, share: float, part: Part) -> Array:

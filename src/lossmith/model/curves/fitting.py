@@ -17,7 +17,7 @@ from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, listed
 from lossmith.hypotheses.conditioning import Basis
 from lossmith.hypotheses.curve import Curve, Curved, CurvePredictors, inputs_design
-from lossmith.hypotheses.design import Design, Ones
+from lossmith.hypotheses.design import Design
 from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.model import diagnosis
 from lossmith.model.assembly import assemble, has_constant_gaussian_noise, model_at
@@ -187,7 +187,7 @@ def _feasible_starts(setup: CurveSetup, candidates: list[Array]) -> list[Array]:
 
     def offset_by(values: Array, batch: Batch) -> Batch:
         offset = hypothesis.curve.lines(values, batch.designs[-1], 0)[0] + (0 if batch.offset is None else batch.offset)
-        ones = Design((Ones(batch.rows),), np.arange(1), batch.rows)
+        ones = Design.intercept(batch.rows)
         return dataclasses.replace(batch, offset=offset, designs=(*batch.designs[:-1], ones))
 
     starts = []

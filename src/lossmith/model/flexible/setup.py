@@ -16,7 +16,7 @@ from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.mixture import Mixture
 from lossmith.families.modifiers import Censored, Truncated
-from lossmith.hypotheses.design import Design, Ones
+from lossmith.hypotheses.design import Design
 from lossmith.hypotheses.encoder import Encoder, Product
 from lossmith.hypotheses.learned import LearnedPredictors, Learner, Scaled
 from lossmith.hypotheses.scaling import first_row, power_sums
@@ -188,7 +188,7 @@ def set_up_flexible(problem: Problem) -> Flexible:
     if problem.likelihood.feasible.free_symbols:
         raise InputError("A network or trees could leave the range that this link allows. Use the default link.")
     (batch,) = problem.batches.batches
-    ones = Design((Ones(batch.rows),), np.arange(1), batch.rows)
+    ones = Design.intercept(batch.rows)
     level = dataclasses.replace(
         problem,
         slots=tuple(None if slot is None else 0 for slot in problem.slots),

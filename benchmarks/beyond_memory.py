@@ -53,7 +53,7 @@ def counted_passes(kind):
 
 
 def stream_once(folder):
-    from lossmith.tables.partitions import Streamed
+    from lossmith.tables.large.partitions import Streamed
 
     passes, start = counted_passes(Streamed), time.perf_counter()
     fit = ls.fit(FORMULA, ls.File(folder, memory="800MB"), "bernoulli")
@@ -87,7 +87,7 @@ def cluster(folder, millions, peer):
     import dask.dataframe
     import distributed
 
-    from lossmith.tables.cluster import OnDask
+    from lossmith.tables.large.cluster import OnDask
 
     source, seconds, passes = files(folder, millions), {}, counted_passes(OnDask)
     for workers in (1, 2):

@@ -18,7 +18,7 @@ import numpy as np
 import lossmith as ls
 from lossmith.families.family import Declared
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.modifiers import is_ordered, observed
+from lossmith.families.modifiers.recorded import is_ordered, observed
 from lossmith.families.registry import family_named, registered_families
 
 UNITS = (1e-9, 1.0, 1e9)

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 import lossmith as ls
 from lossmith.assess import validation
-from lossmith.tables.partitioned import Partitioned
-from lossmith.tables.partitions import Streamed
-from lossmith.tables.parts import joined, part_of
+from lossmith.tables.large.partitioned import Partitioned
+from lossmith.tables.large.partitions import Streamed
+from lossmith.tables.large.parts import joined, part_of
 from lossmith.tables.table import as_table
 
 

@@ -13,11 +13,11 @@ from scipy import integrate, special, stats
 
 import lossmith as ls
 from lossmith.algebra.emit import evaluate
-from lossmith.families import tails
 from lossmith.families.family import PROBABILITY
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.listing import markdown_table
-from lossmith.families.modifiers import is_ordered, observed
+from lossmith.families.modifiers import tails
+from lossmith.families.modifiers.recorded import is_ordered, observed
 from lossmith.families.registry import family_named, registered_families
 from lossmith.kernels.kernel import kernel_for
 

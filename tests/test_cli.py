@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lossmith as ls
 from lossmith.cli import main
 from lossmith.families.registry import registered_families
-from lossmith.tables import delimited
+from lossmith.tables.files import delimited
 
 COMMAND = [sys.executable, "-m", "lossmith"]
 

@@ -11,9 +11,9 @@ from lossmith.algebra.emit import evaluate
 from lossmith.algebra.links import LINKS
 from lossmith.algebra.parser import parse
 from lossmith.algebra.symbolic import FUNCTIONS
+from lossmith.families.derivation.loss_names import scattered
 from lossmith.families.family import declare, parameter
-from lossmith.families.loss_names import scattered
-from lossmith.families.modifiers import observed
+from lossmith.families.modifiers.recorded import observed
 from lossmith.families.registry import family_named, registered_families
 
 FAMILIES = [*registered_families(), observed(family_named("weibull"), ["event"])]

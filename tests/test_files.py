@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lossmith as ls
-from lossmith.tables import delimited
+from lossmith.tables.files import delimited
+from lossmith.tables.files.wanted import named_in
 from lossmith.tables.table import as_frame, as_table
-from lossmith.tables.wanted import named_in
 
 FORMULA = "rent ~ area + district + listed + lift"
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import lossmith as ls
 from lossmith.boosting import Objective
-from lossmith.hypotheses import learned
+from lossmith.hypotheses.flexible import learned
 
 pytestmark = pytest.mark.slow
 

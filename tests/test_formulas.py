@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import lossmith as ls
-from lossmith.hypotheses.encoder import learn_encoder
-from lossmith.hypotheses.formula import terms_of
+from lossmith.hypotheses.formulas.encoder import learn_encoder
+from lossmith.hypotheses.formulas.parsing import terms_of
 from lossmith.tables.table import as_table
 
 random = np.random.default_rng(1)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from lossmith.hypotheses import compiled_products, products
+from lossmith.hypotheses.designs import compiled_products, products
 from lossmith.kernels import vector_maths
 
 EDGES = np.array([np.nan, np.inf, -np.inf, 0, -0.0, -1, -2, 1e308, -1e308, 709.8, -745.2, -800])

@@ -9,8 +9,8 @@ import scipy.stats
 import lossmith as ls
 from lossmith.algebra.domains import domain_named
 from lossmith.algebra.emit import evaluate
+from lossmith.families.derivation.loss_names import scattered
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.loss_names import scattered
 from lossmith.families.nll import row_losses
 from lossmith.families.registry import family_named, registered_families
 

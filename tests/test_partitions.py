@@ -16,9 +16,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lossmith as ls
 from lossmith.cli import main
 from lossmith.model.objective import LikelihoodObjective
-from lossmith.tables import delimited, partitions
-from lossmith.tables.partitioned import Partitioned
-from lossmith.tables.parts import part_of
+from lossmith.tables.files import delimited
+from lossmith.tables.large import partitions
+from lossmith.tables.large.partitioned import Partitioned
+from lossmith.tables.large.parts import part_of
 from lossmith.tables.table import as_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Dropped|Left) .* rows")
@@ -289,7 +290,7 @@ def test_a_worker_killed_during_the_fit_changes_nothing(client, frame, monkeypat
 @pytest.mark.slow
 def test_an_unreachable_scheduler(folder, capsys, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr("lossmith.tables.cluster._CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("lossmith.tables.large.cluster._CONNECT_SECONDS", 0.5)
     with socket.socket() as closed:  # ours, and not listening
         closed.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"

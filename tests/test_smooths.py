@@ -10,7 +10,7 @@ from scipy.interpolate import BSpline
 from scipy.optimize import minimize_scalar
 
 import lossmith as ls
-from lossmith.hypotheses.features import Plain
+from lossmith.hypotheses.formulas.features import Plain
 from lossmith.hypotheses.smooths import Smooth
 from lossmith.hypotheses.splines import Margin
 from lossmith.model.problem import prepare

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import lossmith as ls
-from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.large.partitioned import Surveyed
 
 pytest.importorskip("pyarrow")
 

@@ -16,9 +16,9 @@ from lossmith.algebra import graph
 from lossmith.algebra.emit import evaluate, numpy_function
 from lossmith.algebra.primitives import PRIMITIVES, exp
 from lossmith.algebra.symbolic import lower
-from lossmith.families import tails
 from lossmith.families.family import declare, parameter
 from lossmith.families.likelihood import Likelihood
+from lossmith.families.modifiers import tails
 from lossmith.families.numerics import laws
 from lossmith.families.numerics.members import Members
 from lossmith.families.registry import family_named

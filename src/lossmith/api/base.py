@@ -12,9 +12,9 @@ from lossmith.model.fitted import Model
 from lossmith.model.reading import wanted_by
 from lossmith.model.recipe import given_name
 from lossmith.tables.columns import Matrix
-from lossmith.tables.partitioned import gathered
+from lossmith.tables.files.wanted import Wanted
+from lossmith.tables.large.partitioned import gathered
 from lossmith.tables.table import Table, as_table
-from lossmith.tables.wanted import Wanted
 
 
 class FitBase:

@@ -16,8 +16,8 @@ from lossmith.assess.scores import checked_level, finite
 from lossmith.assess.validation import Folding
 from lossmith.errors import InputError, unknown, warn
 from lossmith.families.family import Family
+from lossmith.tables.files.wanted import named_in
 from lossmith.tables.table import as_table
-from lossmith.tables.wanted import named_in
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

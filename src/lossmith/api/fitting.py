@@ -19,8 +19,8 @@ from lossmith.model.fitting import fit_model
 from lossmith.model.recipe import given_name, make_recipe
 from lossmith.model.storage.file import load_model
 from lossmith.tables.columns import as_matrix
+from lossmith.tables.files.wanted import named_in
 from lossmith.tables.table import as_table
-from lossmith.tables.wanted import named_in
 
 
 def fit(formula: str, table: Any, family: str | Family = "gaussian", **options: Any) -> Fit:

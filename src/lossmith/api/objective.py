@@ -22,8 +22,8 @@ from lossmith.model.optimise import optimise
 from lossmith.model.problem import prepare
 from lossmith.model.recipe import make_recipe
 from lossmith.solvers.descent import Descent, Run, descend
+from lossmith.tables.files.wanted import named_in
 from lossmith.tables.table import as_table
-from lossmith.tables.wanted import named_in
 
 
 def objective(formula: str, table: Any, family: str | Family = "gaussian", **options: Any) -> Objective:

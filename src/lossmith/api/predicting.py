@@ -23,8 +23,8 @@ from lossmith.model.inference.prediction import prediction_interval
 from lossmith.model.progress import progress
 from lossmith.model.reading import wanted_by
 from lossmith.model.recipe import given_name
-from lossmith.tables.partitioned import Partitioned, Surveyed
-from lossmith.tables.partitions import reported
+from lossmith.tables.large.partitioned import Partitioned, Surveyed
+from lossmith.tables.large.partitions import reported
 from lossmith.tables.table import Table
 from lossmith.writing import means_folder, new_folder, require_apart
 
@@ -79,10 +79,10 @@ class Predictions:
     typed: bool = False
 
     def write(self, source: Any, path: str | os.PathLike[str]) -> int:
-        from lossmith.tables.cluster import on_workers
-        from lossmith.tables.pieces import Piece, is_on_dask, pieces_of
-        from lossmith.tables.reader import PARQUET_SUFFIXES
-        from lossmith.tables.writers import write_batches
+        from lossmith.tables.files.reader import PARQUET_SUFFIXES
+        from lossmith.tables.files.writers import write_batches
+        from lossmith.tables.large.cluster import on_workers
+        from lossmith.tables.large.pieces import Piece, is_on_dask, pieces_of
 
         needed = wanted_by(self.model).predictors
         if arrays := [option for option in ("X", *self.model.recipe.sources) if given_name(option) in needed]:
@@ -112,7 +112,7 @@ class Predictions:
 
     def batches(self, pieces: Sequence[Any]) -> Iterator[Any]:
         """Arrow tables, all with the columns of the first."""
-        from lossmith.tables.pieces import batches_of
+        from lossmith.tables.large.pieces import batches_of
 
         wanted, keep = wanted_by(self.model), self.keep
         for piece in pieces:
@@ -121,7 +121,7 @@ class Predictions:
                 yield _beside(cells, self._columns(table), table, wanted.numbers if self.typed else ())
 
     def _write_piece(self, target: Path, piece: Any) -> int:
-        from lossmith.tables.writers import write_batches
+        from lossmith.tables.files.writers import write_batches
 
         batches = self.batches([piece])
         first = next(batches)

@@ -11,20 +11,20 @@ from lossmith.assess.scores import Scores
 from lossmith.assess.splits import split
 from lossmith.errors import ConvergenceError, InputError, LossmithError, LossmithWarning, SeparationError
 from lossmith.families.custom import family, family_from_log_density
-from lossmith.families.derivation import Derivation, derive
+from lossmith.families.derivation.from_loss import explain_loss, family_from_loss
+from lossmith.families.derivation.to_loss import Derivation, derive
 from lossmith.families.family import Family
-from lossmith.families.from_loss import explain_loss, family_from_loss
-from lossmith.families.mixture import mixture
+from lossmith.families.modifiers.mixture import mixture
 from lossmith.families.nll import nll
 from lossmith.families.penalties import ElasticNet, Lasso, Ridge
 from lossmith.families.registry import hurdle, zero_inflated
-from lossmith.hypotheses.flexible import MLP, Boosting, JaxFunction
+from lossmith.hypotheses.flexible.settings import MLP, Boosting, JaxFunction
 from lossmith.model.distribution import Distribution
 from lossmith.model.inference.bootstrap import Bootstrap
 from lossmith.model.inference.ratio_tests import RatioTest
 from lossmith.solvers.descent import Adam, GradientDescent
 from lossmith.solvers.history import History
-from lossmith.tables.files import File
+from lossmith.tables.files.description import File
 
 __all__ = [
     "MLP",

@@ -15,7 +15,7 @@ from lossmith.api.predicting import PredictingMethods, mean_by_part
 from lossmith.api.unsupervised import UnsupervisedMethods
 from lossmith.arrays import Array
 from lossmith.assess.scores import checked_level
-from lossmith.families.derivation import Derivation
+from lossmith.families.derivation.to_loss import Derivation
 from lossmith.families.family import Family
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import ByParameter

@@ -6,7 +6,7 @@ from typing import Any
 
 from lossmith.api.base import FitBase
 from lossmith.arrays import Array
-from lossmith.families.mixture import membership
+from lossmith.families.modifiers.mixture import membership
 from lossmith.model.fitted import Model, spread
 from lossmith.tables.table import Table
 

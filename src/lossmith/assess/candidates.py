@@ -16,15 +16,15 @@ from lossmith.arrays import Array
 from lossmith.assess.responses import read_response
 from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Family
-from lossmith.families.modifiers import CENSORING
+from lossmith.families.modifiers.recorded import CENSORING
 from lossmith.families.registry import family_named
-from lossmith.hypotheses.features import Factor, Scalar
-from lossmith.hypotheses.formula import Source, Terms, responses_of, terms_of
-from lossmith.hypotheses.learning import columns_used, learn
+from lossmith.hypotheses.formulas.features import Factor, Scalar
+from lossmith.hypotheses.formulas.learning import columns_used, learn
+from lossmith.hypotheses.formulas.parsing import Source, Terms, responses_of, terms_of
 from lossmith.model.curves.problem import plain_formula
 from lossmith.model.inputs import source_of
 from lossmith.model.recipe import METHOD_OPTIONS, Recipe, given_name, make_recipe
-from lossmith.tables.partitioned import Partitioned, Tally
+from lossmith.tables.large.partitioned import Partitioned, Tally
 from lossmith.tables.table import Table
 
 # Options that say what was observed. Scores under different ones are scores of different data.

@@ -16,12 +16,12 @@ from lossmith.assess.scores import aligned
 from lossmith.assess.streamed import cross_validate_parts
 from lossmith.assess.validation import CHECKED_ROWS, Folding, cross_validate
 from lossmith.errors import LossmithError, LossmithWarning
-from lossmith.families.derivation import derive
+from lossmith.families.derivation.to_loss import derive
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.progress import progress
 from lossmith.model.summary import printable
-from lossmith.tables.partitioned import Partitioned
+from lossmith.tables.large.partitioned import Partitioned
 
 # The fits that people reach for when they have not thought about the noise.
 _HABITS = {"gaussian": "Least squares (gaussian, constant sigma)", "poisson": "Plain Poisson regression"}

@@ -11,7 +11,7 @@ import scipy.sparse
 from lossmith.arrays import Array
 from lossmith.assess.forecast import Forecast
 from lossmith.errors import InputError, unknown
-from lossmith.hypotheses.features import Factor
+from lossmith.hypotheses.formulas.features import Factor
 from lossmith.model.reading import records_in
 from lossmith.model.recipe import given_name
 from lossmith.tables.columns import Column, Labels, Matrix, Numbers

@@ -10,9 +10,9 @@ from typing import TypeVar
 from lossmith.assess.forecast import Forecast, columns_scored, forecast, notes_on, scorable
 from lossmith.model.fitted import Model
 from lossmith.tables.batches import spread_sample
-from lossmith.tables.partitioned import Partitioned, Surveyed
-from lossmith.tables.partitions import Partitions
-from lossmith.tables.parts import joined
+from lossmith.tables.large.partitioned import Partitioned, Surveyed
+from lossmith.tables.large.partitions import Partitions
+from lossmith.tables.large.parts import joined
 from lossmith.tables.table import Table
 
 T = TypeVar("T")

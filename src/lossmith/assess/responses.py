@@ -11,11 +11,11 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, LossmithError
-from lossmith.families.modifiers import CENSORING
+from lossmith.families.modifiers.recorded import CENSORING
 from lossmith.families.registry import family_named
-from lossmith.hypotheses.features import Factor
-from lossmith.hypotheses.formula import responses_of
-from lossmith.hypotheses.learning import learn, learn_scalar
+from lossmith.hypotheses.formulas.features import Factor
+from lossmith.hypotheses.formulas.learning import learn, learn_scalar
+from lossmith.hypotheses.formulas.parsing import responses_of
 from lossmith.model.fitting import fit_model
 from lossmith.model.recipe import make_recipe
 from lossmith.tables.columns import Labels

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from lossmith.arrays import Array
-from lossmith.tables.files import File
+from lossmith.tables.files.description import File
+from lossmith.tables.files.wanted import named_in
 from lossmith.tables.folds import holdout
 from lossmith.tables.table import Table, as_frame, as_table
-from lossmith.tables.wanted import named_in
 
 
 def split(

@@ -17,9 +17,9 @@ from lossmith.assess.validation import CHECKED_ROWS, Evidence, Folding, Trial, c
 from lossmith.errors import LossmithError
 from lossmith.model.fitted import Model
 from lossmith.tables.folds import folds
-from lossmith.tables.partitioned import Partitioned
-from lossmith.tables.partitioned_splits import row_keys, scrambled
-from lossmith.tables.parts import Part
+from lossmith.tables.large.partitioned import Partitioned
+from lossmith.tables.large.parts import Part
+from lossmith.tables.large.splits import row_keys, scrambled
 
 _UNITS, _RUNS_IN_TIME = 8_192, 500
 

@@ -16,9 +16,9 @@ from lossmith.assess.forecast import CLASS_SUPPORTS, Forecast, are_repeats, fore
 from lossmith.assess.forecasts import Forecasts
 from lossmith.assess.scores import Scores
 from lossmith.errors import InputError, LossmithError
-from lossmith.hypotheses.features import Factor, labels_of
-from lossmith.hypotheses.formula import responses_of
-from lossmith.hypotheses.learning import columns_used
+from lossmith.hypotheses.formulas.features import Factor, labels_of
+from lossmith.hypotheses.formulas.learning import columns_used
+from lossmith.hypotheses.formulas.parsing import responses_of
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.inputs import Inputs, learn_sources

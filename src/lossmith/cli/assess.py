@@ -73,8 +73,8 @@ def compare(
 ) -> None:
     """Rank noise assumptions by their loss on held-out rows, and say which the data support."""
     require_outputs([save, report], file)
+    from lossmith.tables.files.wanted import named_in
     from lossmith.tables.table import as_table
-    from lossmith.tables.wanted import named_in
 
     options = parameters.arguments() | curve.arguments() | given_only(penalty=penalised.chosen(), hypothesis=hypothesis)
     options |= given_only(folds=folds, group=group, time=time, seed=seed, level=level)

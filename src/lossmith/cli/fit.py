@@ -43,8 +43,8 @@ def fit(
     """Fit a model, and print the assumption, the loss that it implies and the coefficients."""
     require_outputs([save, report], file)
     from lossmith.model.inference.covariance import with_errors
+    from lossmith.tables.files.wanted import named_in
     from lossmith.tables.table import as_table
-    from lossmith.tables.wanted import named_in
 
     family, options = noise.chosen(own), parameters.arguments() | curve.arguments()
     options |= given_only(link=noise.links(family), penalty=penalised.chosen(), solver=solving.chosen(), seed=seed)

@@ -20,8 +20,8 @@ class Holdout:
     time: Annotated[str | None, option("Held-out rows", "COLUMN", "The latest rows are held out.")] = None
 
     def split(self, table: Any, seed: int | None) -> tuple[Any, Any]:
-        from lossmith.tables.partitioned import Partitioned
-        from lossmith.tables.partitioned_splits import split_parts
+        from lossmith.tables.large.partitioned import Partitioned
+        from lossmith.tables.large.splits import split_parts
 
         ways = given_only(strata=self.strata, group=self.group, time=self.time)
         if self.test is None:
@@ -37,7 +37,7 @@ class Holdout:
 def without_new_levels(model: Any, test: Any) -> Any:
     """A rare level may fall wholly among the held-out rows, which is no fault of the user's."""
     from lossmith.assess.forecast import columns_scored
-    from lossmith.tables.partitioned import Partitioned
+    from lossmith.tables.large.partitioned import Partitioned
 
     is_known = functools.partial(_has_known_levels, dataclasses.replace(model, training=None))
     streamed = isinstance(test, Partitioned)

@@ -68,7 +68,7 @@ def given_only(**options: Any) -> dict[str, Any]:
 
 def require_outputs(outputs: list[str | None], *inputs: str) -> None:
     """Refuse, before any work is done, an output that cannot be written or that would destroy another file in use."""
-    from lossmith.tables.streams import files_of
+    from lossmith.tables.large.streams import files_of
 
     names = [name for name in outputs if name is not None]
     for name in names:
@@ -155,6 +155,6 @@ class Reading:
         return ls.File(path, dask=options.pop("scheduler") is not None, **options)
 
     def connection(self) -> AbstractContextManager[None]:
-        from lossmith.tables.cluster import connected
+        from lossmith.tables.large.cluster import connected
 
         return nullcontext() if self.scheduler is None else connected(self.scheduler)

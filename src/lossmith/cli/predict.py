@@ -38,7 +38,7 @@ def predict(
 ) -> None:
     """Predict each row of a file from a saved model, in order. A row with a missing value gets empty predictions."""
     from lossmith.api.predicting import Predictions
-    from lossmith.tables.pieces import pieces_of
+    from lossmith.tables.large.pieces import pieces_of
 
     probabilities = tuple(number("--quantiles", text) for text in items(quantiles))
     kept = None if keep is None else tuple(items(keep))
@@ -57,7 +57,7 @@ def predict(
 
 
 def _print_csv(batches: Iterator[Any]) -> None:
-    from lossmith.tables.writers import csv_text
+    from lossmith.tables.files.writers import csv_text
 
     for text in csv_text(batches):
         if sys.stdout.isatty():

@@ -17,7 +17,7 @@ from lossmith.algebra.parser import is_constant_name, names_in, syntax_tree
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Declared, Family, Known, Parameter
-from lossmith.families.modifiers import CENSORING, TRUNCATION
+from lossmith.families.modifiers.recorded import CENSORING, TRUNCATION
 from lossmith.families.numerics import laws
 from lossmith.families.numerics.continuous import on_the_line
 from lossmith.families.numerics.forms import FORMS, form_errors

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lossmith.families.derivation import derive
+from lossmith.families.derivation.to_loss import derive
 from lossmith.families.family import Family, Parameter
 from lossmith.families.registry import aliases_of, registered_families
 

@@ -21,7 +21,7 @@ from lossmith.algebra.symbolic import lower
 from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Family, Parameter
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.modifiers import CENSORING, TRUNCATION, observed
+from lossmith.families.modifiers.recorded import CENSORING, TRUNCATION, observed
 from lossmith.families.registry import family_named
 
 # exp of less than minus this is zero in floating point.

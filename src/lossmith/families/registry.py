@@ -10,7 +10,7 @@ import re
 from lossmith.errors import InputError, unknown
 from lossmith.families import catalogue
 from lossmith.families.family import Family
-from lossmith.families.zeros import WithZeros
+from lossmith.families.modifiers.zeros import WithZeros
 
 _PREFIXES = {"zero_inflated_": False, "zero_adjusted_": True, "hurdle_": True}
 

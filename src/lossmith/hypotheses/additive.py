@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.design import Design
+from lossmith.hypotheses.designs.design import Design
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.hypotheses.smooths import Groups, Penalised
 from lossmith.records import record

@@ -17,9 +17,9 @@ from lossmith.algebra.parser import parse
 from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.hypotheses.design import Design
-from lossmith.hypotheses.encoder import Encoder
-from lossmith.hypotheses.features import Scalar
+from lossmith.hypotheses.designs.design import Design
+from lossmith.hypotheses.formulas.encoder import Encoder
+from lossmith.hypotheses.formulas.features import Scalar
 from lossmith.hypotheses.linear import Linear, LinearPredictors, LinearSweep
 from lossmith.records import record
 from lossmith.tables.table import Table

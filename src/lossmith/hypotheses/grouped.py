@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.design import CrossProduct, Design
+from lossmith.hypotheses.designs.design import CrossProduct, Design
 from lossmith.hypotheses.linear import Linear, LinearSweep
 
 

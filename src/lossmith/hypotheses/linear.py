@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.conditioning import Basis
-from lossmith.hypotheses.design import CrossProduct, Design, backend
-from lossmith.hypotheses.encoder import Encoder
+from lossmith.hypotheses.designs.conditioning import Basis
+from lossmith.hypotheses.designs.design import CrossProduct, Design, backend
+from lossmith.hypotheses.formulas.encoder import Encoder
 from lossmith.hypotheses.predictors import Predictors
 from lossmith.records import record
 from lossmith.tables.table import Table

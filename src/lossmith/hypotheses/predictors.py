@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.hypotheses.design import Design
+from lossmith.hypotheses.designs.design import Design
 from lossmith.tables.table import Table
 
 NO_COEFFICIENTS = "Networks and trees have no coefficients to read, and no standard errors."

@@ -12,11 +12,11 @@ import scipy.sparse
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed, unknown
-from lossmith.hypotheses.bases import require_whole
-from lossmith.hypotheses.features import Factor, Feature, Scalar, Vector
-from lossmith.hypotheses.products import Fours
+from lossmith.hypotheses.designs.products import Fours
+from lossmith.hypotheses.formulas.bases import require_whole
+from lossmith.hypotheses.formulas.features import Factor, Feature, Scalar, Vector
+from lossmith.hypotheses.formulas.summaries import distinct_values, levels_present
 from lossmith.hypotheses.splines import ORDER, Margin
-from lossmith.hypotheses.summaries import distinct_values, levels_present
 from lossmith.records import record
 from lossmith.tables.table import Table
 

@@ -9,7 +9,7 @@ import scipy.linalg
 
 from lossmith.arrays import Array
 from lossmith.errors import listed, warn
-from lossmith.hypotheses.features import Scalar
+from lossmith.hypotheses.formulas.features import Scalar
 from lossmith.records import record
 from lossmith.tables.table import Table
 from lossmith.threads import chunks, over_spans

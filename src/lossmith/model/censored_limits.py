@@ -10,7 +10,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed
 from lossmith.families.family import Family
-from lossmith.families.modifiers import Censored
+from lossmith.families.modifiers.recorded import Censored
 from lossmith.model.problem import Batch, Problem
 from lossmith.model.setup import Setup
 from lossmith.solvers.newton import rounding

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.linalg
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.design import Design
+from lossmith.hypotheses.designs.design import Design
 from lossmith.hypotheses.linear import Linear
 from lossmith.model.assembly import assemble, model_at, usual_uncertainty
 from lossmith.model.diagnosis import last_iterate
@@ -30,11 +30,11 @@ from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.descent import Descent, Run, descend
 from lossmith.solvers.newton import DRIFTING
 from lossmith.tables.batches import Batches
+from lossmith.tables.files.wanted import named_in
 from lossmith.tables.folds import holdout
-from lossmith.tables.partitioned import Partitioned
-from lossmith.tables.partitions import needs_memory
+from lossmith.tables.large.partitioned import Partitioned
+from lossmith.tables.large.partitions import needs_memory
 from lossmith.tables.table import Table, as_table
-from lossmith.tables.wanted import named_in
 
 # Distances from the optimum in standard errors: too small to mention, and too large for those errors to hold.
 NEGLIGIBLE, _FAR = 0.05, 1.0

@@ -16,7 +16,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown, warn
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.mixture import component_likelihood, mixture_in
+from lossmith.families.modifiers.mixture import component_likelihood, mixture_in
 from lossmith.families.numerics import laws
 from lossmith.families.numerics.members import Members
 from lossmith.families.numerics.sampling import draw

@@ -16,11 +16,11 @@ import scipy.sparse
 from lossmith.algebra.domains import domain_named
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.families.derivation import Derivation, derive
+from lossmith.families.derivation.to_loss import Derivation, derive
 from lossmith.families.family import Family
 from lossmith.families.likelihood import LARGEST_LOG, Likelihood
-from lossmith.families.mixture import component_likelihood
-from lossmith.hypotheses.learned import LearnedPredictors
+from lossmith.families.modifiers.mixture import component_likelihood
+from lossmith.hypotheses.flexible.learned import LearnedPredictors
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.distribution import Distribution
 from lossmith.model.inputs import Inputs

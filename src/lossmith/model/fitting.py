@@ -8,8 +8,8 @@ import functools
 import numpy as np
 
 from lossmith.errors import InputError
-from lossmith.families.mixture import Mixture
-from lossmith.families.modifiers import underlying
+from lossmith.families.modifiers.mixture import Mixture
+from lossmith.families.modifiers.recorded import underlying
 from lossmith.model.assembly import model_at
 from lossmith.model.censored_limits import refuse_one_sided
 from lossmith.model.curves.fitting import fit_curve_problem
@@ -30,8 +30,8 @@ from lossmith.model.recipe import Recipe
 from lossmith.model.setup import Setup, set_up
 from lossmith.model.smooths.fitting import fit_smooths
 from lossmith.model.starts.values import start_values
-from lossmith.tables.partitioned import Partitioned
-from lossmith.tables.partitions import needs_memory
+from lossmith.tables.large.partitioned import Partitioned
+from lossmith.tables.large.partitions import needs_memory
 from lossmith.tables.table import Table
 from lossmith.threads import single_threaded_blas
 

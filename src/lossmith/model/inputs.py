@@ -12,9 +12,9 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, listed
 from lossmith.families.catalogue.classes import Ordinal
 from lossmith.families.family import Family
-from lossmith.hypotheses.features import Factor, Feature, Scalar, labels_of
-from lossmith.hypotheses.formula import Source
-from lossmith.hypotheses.learning import factor, learn, learn_scalar
+from lossmith.hypotheses.formulas.features import Factor, Feature, Scalar, labels_of
+from lossmith.hypotheses.formulas.learning import factor, learn, learn_scalar
+from lossmith.hypotheses.formulas.parsing import Source
 from lossmith.records import record
 from lossmith.tables.columns import Labels
 from lossmith.tables.table import Table

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.design import normal_equations
+from lossmith.hypotheses.designs.design import normal_equations
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
 from lossmith.model.setup import Setup

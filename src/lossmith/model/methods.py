@@ -8,7 +8,7 @@ from typing import Any
 
 from lossmith.errors import InputError, listed
 from lossmith.families.penalties import penalty_named
-from lossmith.hypotheses.flexible import hypothesis_named
+from lossmith.hypotheses.flexible.settings import hypothesis_named
 from lossmith.solvers.descent import Descent
 
 # Each of these options brings a way of fitting, so no two go together.

@@ -13,7 +13,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.families.likelihood import LARGEST_LOG, Likelihood
-from lossmith.hypotheses.design import CHUNK_CELLS, worth_threads
+from lossmith.hypotheses.designs.design import CHUNK_CELLS, worth_threads
 from lossmith.hypotheses.linear import Linear, LinearSweep
 from lossmith.kernels.kernel import MAX_CHUNK_ROWS, Kernel, Sheet, kernel_for
 from lossmith.model.problem import Batch

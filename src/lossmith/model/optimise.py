@@ -21,7 +21,7 @@ from lossmith.solvers import bounded, newton
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Restricted, Solution, Stop
 from lossmith.solvers.views import View, Viewed
-from lossmith.tables.partitions import PartitionedBatches
+from lossmith.tables.large.partitions import PartitionedBatches
 
 _GROWTH, _FEW_COEFFICIENTS = 16, 16
 # Squared distances from the optimum, in standard errors, from which one last Newton step is enough.

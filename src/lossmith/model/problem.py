@@ -12,16 +12,16 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, listed
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
-from lossmith.hypotheses.design import Design
-from lossmith.hypotheses.encoder import MAX_COEFFICIENTS, MAX_PENALISED_COEFFICIENTS, Encoder, learn_encoder
-from lossmith.hypotheses.formula import Terms, responses_of, terms_of
-from lossmith.hypotheses.learning import columns_used
+from lossmith.hypotheses.designs.design import Design
+from lossmith.hypotheses.formulas.encoder import MAX_COEFFICIENTS, MAX_PENALISED_COEFFICIENTS, Encoder, learn_encoder
+from lossmith.hypotheses.formulas.learning import columns_used
+from lossmith.hypotheses.formulas.parsing import Terms, responses_of, terms_of
 from lossmith.model.inputs import Inputs, learn_responses, learn_sources, source_of
 from lossmith.model.recipe import Recipe
 from lossmith.model.usable import complete_rows
 from lossmith.tables.batches import Batches
-from lossmith.tables.partitioned import Surveyed
-from lossmith.tables.partitions import PartitionedBatches
+from lossmith.tables.large.partitioned import Surveyed
+from lossmith.tables.large.partitions import PartitionedBatches
 from lossmith.tables.table import Table
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from lossmith.tables.partitions import watcher
+from lossmith.tables.large.partitions import watcher
 
 _PATIENCE_SECONDS = 1.0
 

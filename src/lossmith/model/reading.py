@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from lossmith.hypotheses.features import Factor, Matches, Plain
+from lossmith.hypotheses.formulas.features import Factor, Matches, Plain
 from lossmith.model.fitted import Model
 from lossmith.records import saved_fields
 from lossmith.tables.columns import Level
-from lossmith.tables.wanted import Wanted
+from lossmith.tables.files.wanted import Wanted
 
 
 def wanted_by(model: Model, scored: bool = False) -> Wanted:

@@ -14,7 +14,7 @@ from lossmith.algebra.links import link_named
 from lossmith.errors import InputError, unknown
 from lossmith.families.family import Family, Parameter
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.modifiers import CENSORING, TRUNCATION, observed
+from lossmith.families.modifiers.recorded import CENSORING, TRUNCATION, observed
 from lossmith.families.registry import family_named
 from lossmith.records import record
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed
-from lossmith.hypotheses.conditioning import Basis, condition, is_well_conditioned
-from lossmith.hypotheses.design import normal_equations
-from lossmith.hypotheses.encoder import MAX_COEFFICIENTS
+from lossmith.hypotheses.designs.conditioning import Basis, condition, is_well_conditioned
+from lossmith.hypotheses.designs.design import normal_equations
+from lossmith.hypotheses.formulas.encoder import MAX_COEFFICIENTS
 from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.kernels.kernel import COMPILED_FROM_ROWS
 from lossmith.model.objective import LikelihoodObjective, RowLoss

@@ -11,7 +11,7 @@ import pandas as pd
 import scipy.special
 
 from lossmith.errors import InputError
-from lossmith.hypotheses.learned import LearnedPredictors
+from lossmith.hypotheses.flexible.learned import LearnedPredictors
 from lossmith.hypotheses.predictors import NO_COEFFICIENTS
 from lossmith.model.fitted import Model
 from lossmith.model.terms import penalty_lines, shown_names, term_rows

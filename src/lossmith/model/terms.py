@@ -13,7 +13,7 @@ import scipy.special
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed, unknown
 from lossmith.hypotheses.additive import AdditivePredictors, GroupTerm, Term
-from lossmith.hypotheses.features import Arithmetic, Plain, Scalar
+from lossmith.hypotheses.formulas.features import Arithmetic, Plain, Scalar
 from lossmith.hypotheses.path import Path, PenalisedPredictors
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model.fitted import Model

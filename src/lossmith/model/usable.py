@@ -12,7 +12,7 @@ from lossmith.algebra.domains import domain_named
 from lossmith.errors import InputError
 from lossmith.model.inputs import Inputs, learn_sources
 from lossmith.model.recipe import Recipe
-from lossmith.tables.partitioned import Partitioned, Surveyed, Tally
+from lossmith.tables.large.partitioned import Partitioned, Surveyed, Tally
 from lossmith.tables.table import Table
 
 

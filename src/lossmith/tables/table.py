@@ -15,8 +15,8 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column, as_series
 from lossmith.tables.disguises import disguised_numbers, identifier, not_numbers
-from lossmith.tables.files import File
-from lossmith.tables.wanted import Wanted
+from lossmith.tables.files.description import File
+from lossmith.tables.files.wanted import Wanted
 
 
 class Table:
@@ -120,11 +120,11 @@ def as_table(source: Any, wanted: Wanted | None = None) -> Table:
     if isinstance(source, Table):
         return source
     if isinstance(source, str | os.PathLike | File):
-        from lossmith.tables.streams import open_files
+        from lossmith.tables.large.streams import open_files
 
         return open_files(source if isinstance(source, File) else File(source), wanted or Wanted())
     if is_dask_frame(source):
-        from lossmith.tables.cluster import from_frame
+        from lossmith.tables.large.cluster import from_frame
 
         return from_frame(source)
     if isinstance(source, pd.DataFrame | Mapping):

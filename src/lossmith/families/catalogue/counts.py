@@ -1,7 +1,7 @@
 """Families for counts."""
 
 from lossmith.families.family import Known, declare, parameter
-from lossmith.families.zeros import WithZeros
+from lossmith.families.modifiers.zeros import WithZeros
 
 ALIASES = {
     "zip": "zero_inflated_poisson",

@@ -12,7 +12,7 @@ import sympy
 
 from lossmith.arrays import Array
 from lossmith.families.family import PROBABILITY, Family
-from lossmith.families.modifiers import Modified
+from lossmith.families.modifiers.recorded import Modified
 from lossmith.families.numerics.laws import crps, mean, probability, quantile, variance
 from lossmith.families.numerics.members import Members
 

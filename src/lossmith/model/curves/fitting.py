@@ -15,9 +15,9 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, listed
-from lossmith.hypotheses.conditioning import Basis
 from lossmith.hypotheses.curve import Curve, Curved, CurvePredictors, inputs_design
-from lossmith.hypotheses.design import Design
+from lossmith.hypotheses.designs.conditioning import Basis
+from lossmith.hypotheses.designs.design import Design
 from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.model import diagnosis
 from lossmith.model.assembly import assemble, has_constant_gaussian_noise, model_at
@@ -33,7 +33,7 @@ from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.newton import rounding
 from lossmith.solvers.objective import Solution, Stop
 from lossmith.tables.batches import Batches
-from lossmith.tables.partitions import PartitionedBatches
+from lossmith.tables.large.partitions import PartitionedBatches
 
 _START_ROWS, _NUDGE = 20_000, 1e-6
 # Residuals below about 1e-6 of the curve's size, as a multiple of the squares that rounding leaves.

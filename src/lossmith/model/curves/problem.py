@@ -15,14 +15,14 @@ import numpy as np
 from lossmith.algebra.parser import is_constant_name, names_in, syntax_tree
 from lossmith.errors import InputError, listed, unknown
 from lossmith.hypotheses.curve import Curve
-from lossmith.hypotheses.features import Arithmetic, Plain, Scalar, Standardised
-from lossmith.hypotheses.formula import responses_of
-from lossmith.hypotheses.learning import scalar
+from lossmith.hypotheses.formulas.features import Arithmetic, Plain, Scalar, Standardised
+from lossmith.hypotheses.formulas.learning import scalar
+from lossmith.hypotheses.formulas.parsing import responses_of
 from lossmith.model.problem import Problem, encode_all, prepare
 from lossmith.model.recipe import Recipe
 from lossmith.tables.columns import Numbers
-from lossmith.tables.partitioned import Surveyed
-from lossmith.tables.partitions import needs_memory
+from lossmith.tables.large.partitioned import Surveyed
+from lossmith.tables.large.partitions import needs_memory
 from lossmith.tables.table import Table
 
 MAX_PARAMETERS = 100

@@ -14,7 +14,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import InputError, listed
 from lossmith.hypotheses.curve import Curve
-from lossmith.hypotheses.design import Design
+from lossmith.hypotheses.designs.design import Design
 from lossmith.solvers import marquardt
 from lossmith.solvers.marquardt import Squares
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lossmith.hypotheses.flexible import MLP, Boosting, hypothesis_named
+from lossmith.hypotheses.flexible.settings import MLP, Boosting, hypothesis_named
 from lossmith.model.fitted import Model
 from lossmith.model.flexible.setup import set_up_flexible
 from lossmith.model.flexible.trees import fit_boosting

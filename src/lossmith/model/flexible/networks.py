@@ -18,8 +18,8 @@ from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError
 from lossmith.extras import require
 from lossmith.families.nll import row_losses
-from lossmith.hypotheses.flexible import MLP, JaxFunction
-from lossmith.hypotheses.learned import Function, Learner, Network, forward
+from lossmith.hypotheses.flexible.learned import Function, Learner, Network, forward
+from lossmith.hypotheses.flexible.settings import MLP, JaxFunction
 from lossmith.model.fitted import Model
 from lossmith.model.flexible.setup import Flexible, mixed
 from lossmith.model.progress import report

@@ -14,12 +14,12 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.mixture import Mixture
-from lossmith.families.modifiers import Censored, Truncated
-from lossmith.hypotheses.design import Design
-from lossmith.hypotheses.encoder import Encoder, Product
-from lossmith.hypotheses.learned import LearnedPredictors, Learner, Scaled
-from lossmith.hypotheses.scaling import first_row, power_sums
+from lossmith.families.modifiers.mixture import Mixture
+from lossmith.families.modifiers.recorded import Censored, Truncated
+from lossmith.hypotheses.designs.design import Design
+from lossmith.hypotheses.designs.scaling import first_row, power_sums
+from lossmith.hypotheses.flexible.learned import LearnedPredictors, Learner, Scaled
+from lossmith.hypotheses.formulas.encoder import Encoder, Product
 from lossmith.kernels.kernel import COMPILED_FROM_ROWS, MAX_CHUNK_ROWS, kernel_for
 from lossmith.model.fitted import Model, Training
 from lossmith.model.optimise import optimise

@@ -16,8 +16,8 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError
 from lossmith.extras import require
-from lossmith.hypotheses.flexible import Boosting
-from lossmith.hypotheses.learned import Forest
+from lossmith.hypotheses.flexible.learned import Forest
+from lossmith.hypotheses.flexible.settings import Boosting
 from lossmith.model.fitted import Model
 from lossmith.model.flexible.setup import Flexible, RowDerivatives, row_derivatives
 from lossmith.model.progress import report

@@ -11,12 +11,12 @@ import pandas as pd
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, warn
-from lossmith.hypotheses.design import CHUNK_CELLS
+from lossmith.hypotheses.designs.design import CHUNK_CELLS
 from lossmith.model.fitted import Model, Training
 from lossmith.model.inference.propagation import Jacobians
 from lossmith.model.inference.revisit import batch_jacobians, scored, surveyed_with, without_rows
 from lossmith.tables.columns import Level, Matrix, as_column
-from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.large.partitioned import Surveyed
 from lossmith.tables.table import Table
 from lossmith.threads import chunks
 

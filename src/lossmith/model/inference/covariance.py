@@ -17,7 +17,7 @@ import pandas as pd
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
-from lossmith.hypotheses.design import CHUNK_CELLS, CrossProduct, backend
+from lossmith.hypotheses.designs.design import CHUNK_CELLS, CrossProduct, backend
 from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.inference.clusters import cluster_meat
 from lossmith.model.inference.propagation import covariances, require_uncertainty
@@ -28,7 +28,7 @@ from lossmith.model.kinks.information import sandwich_parts
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
 from lossmith.solvers.curvature import Curvature
-from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.large.partitioned import Surveyed
 from lossmith.tables.table import Table
 from lossmith.threads import chunks, single_threaded_blas
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
-from lossmith.hypotheses.design import Design, normal_equations
+from lossmith.hypotheses.designs.design import Design, normal_equations
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.fitted import Model
 from lossmith.model.inference.revisit import (
@@ -24,7 +24,7 @@ from lossmith.model.inference.revisit import (
 from lossmith.model.problem import Batch, encode
 from lossmith.solvers.curvature import Curvature
 from lossmith.tables.batches import add
-from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.large.partitioned import Surveyed
 from lossmith.tables.table import Table
 
 _PURPOSE = "A likelihood-ratio test"

@@ -13,7 +13,7 @@ import scipy.special
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.hypotheses.design import CHUNK_CELLS, Design
+from lossmith.hypotheses.designs.design import CHUNK_CELLS, Design
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model, Uncertainty, spread
 from lossmith.tables.table import Table

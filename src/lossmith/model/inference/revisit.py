@@ -31,8 +31,8 @@ from lossmith.solvers import newton
 from lossmith.solvers.objective import Objective, Solution, Stop
 from lossmith.solvers.views import View, Viewed
 from lossmith.tables.batches import Batches
-from lossmith.tables.partitioned import Surveyed
-from lossmith.tables.partitions import PartitionedBatches, needs_memory
+from lossmith.tables.large.partitioned import Surveyed
+from lossmith.tables.large.partitions import PartitionedBatches, needs_memory
 from lossmith.tables.table import Table
 
 _EPS = float(np.finfo(float).eps)

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.design import Design, Ones
+from lossmith.hypotheses.designs.design import Design, Ones
 from lossmith.model.kinks.corners import ASIDE, probes_of
 from lossmith.model.kinks.information import spread_directions
 from lossmith.model.kinks.probe import Pair, Probe, Switch, over_pieces
@@ -19,7 +19,7 @@ from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.problem import Batch
 from lossmith.solvers.absolute import Minimum, Pieces
 from lossmith.tables.batches import Batches, add
-from lossmith.tables.partitions import PartitionedBatches, needs_memory
+from lossmith.tables.large.partitions import PartitionedBatches, needs_memory
 
 # Rows whose fitted value is within this many standard errors of a kink are near it.
 _RADIUS = 0.7

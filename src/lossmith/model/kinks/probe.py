@@ -17,7 +17,7 @@ from lossmith.arrays import Array
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.switches import switches
 from lossmith.hypotheses.curve import Curved
-from lossmith.hypotheses.design import Design, Ones
+from lossmith.hypotheses.designs.design import Design, Ones
 from lossmith.kernels.kernel import kernel_for
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch

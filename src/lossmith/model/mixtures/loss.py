@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.families.mixture import component_likelihood, mixture_in
+from lossmith.families.modifiers.mixture import component_likelihood, mixture_in
 from lossmith.hypotheses.linear import LinearSweep
 from lossmith.kernels.kernel import Kernel, Sheet
 from lossmith.model.objective import RowLoss

@@ -15,7 +15,7 @@ from numpy.random import Generator
 
 from lossmith.arrays import Array
 from lossmith.families.catalogue.multivariate import Multivariate
-from lossmith.families.mixture import Mixture, component_likelihood, mixture_in
+from lossmith.families.modifiers.mixture import Mixture, component_likelihood, mixture_in
 from lossmith.model.kinks.corners import rounded
 from lossmith.model.least_squares import regress
 from lossmith.model.mixtures.loss import MixtureLoss, component_loss

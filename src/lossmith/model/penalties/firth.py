@@ -13,7 +13,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError
-from lossmith.hypotheses.design import CHUNK_CELLS
+from lossmith.hypotheses.designs.design import CHUNK_CELLS
 from lossmith.kernels.kernel import MAX_CHUNK_ROWS, kernel_for
 from lossmith.model import diagnosis
 from lossmith.model.assembly import assemble

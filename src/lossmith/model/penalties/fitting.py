@@ -8,10 +8,10 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, listed
-from lossmith.families.mixture import Mixture
-from lossmith.families.modifiers import underlying
+from lossmith.families.modifiers.mixture import Mixture
+from lossmith.families.modifiers.recorded import underlying
 from lossmith.families.penalties import penalty_named
-from lossmith.hypotheses.conditioning import Basis
+from lossmith.hypotheses.designs.conditioning import Basis
 from lossmith.hypotheses.linear import Linear
 from lossmith.hypotheses.path import Path, PenalisedPredictors
 from lossmith.model.fitted import Model, Training, Uncertainty
@@ -25,8 +25,8 @@ from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.history import History
 from lossmith.tables.batches import Batches
 from lossmith.tables.folds import folds
-from lossmith.tables.partitioned import Surveyed
-from lossmith.tables.partitions import needs_memory
+from lossmith.tables.large.partitioned import Surveyed
+from lossmith.tables.large.partitions import needs_memory
 
 # The weakest strength of a lasso's path, as a share of the strongest: with more rows than columns, and with fewer.
 _TALL_RANGE, _WIDE_RANGE = 1e-4, 1e-3

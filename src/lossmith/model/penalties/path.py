@@ -10,7 +10,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.hypotheses.encoder import MAX_COEFFICIENTS
+from lossmith.hypotheses.formulas.encoder import MAX_COEFFICIENTS
 from lossmith.model.kinks.corners import find_corners, typical_widths, with_widths
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.penalties.setup import PenaltySetup

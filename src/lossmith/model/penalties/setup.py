@@ -12,10 +12,10 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.families.penalties import Penalty
-from lossmith.hypotheses.design import CHUNK_CELLS, Design, Ones
-from lossmith.hypotheses.encoder import Encoder
+from lossmith.hypotheses.designs.design import CHUNK_CELLS, Design, Ones
+from lossmith.hypotheses.designs.scaling import first_row, narrowed, power_sums, shifted
+from lossmith.hypotheses.formulas.encoder import Encoder
 from lossmith.hypotheses.linear import Linear, spans_of
-from lossmith.hypotheses.scaling import first_row, narrowed, power_sums, shifted
 from lossmith.model import diagnosis
 from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.optimise import optimise

@@ -10,8 +10,8 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, SeparationError, listed
-from lossmith.hypotheses.encoder import Encoder, Part, Product
-from lossmith.hypotheses.features import Factor
+from lossmith.hypotheses.formulas.encoder import Encoder, Part, Product
+from lossmith.hypotheses.formulas.features import Factor
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model import diagnosis
 from lossmith.model.assembly import assemble
@@ -31,7 +31,7 @@ from lossmith.solvers.arrow import Arrow
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Solution, Stop
 from lossmith.solvers.smoothness import Posterior, Priors
-from lossmith.tables.partitioned import Surveyed
+from lossmith.tables.large.partitioned import Surveyed
 
 _SAMPLE_ROWS, _CHECKED_ROWS, _POOLED = 3_000, 10_000, 5
 # The curvature of a kinked loss is itself an estimate, so strengths that rest on it need not be settled finely.

@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.design import CHUNK_CELLS
+from lossmith.hypotheses.designs.design import CHUNK_CELLS
 from lossmith.hypotheses.grouped import Grouped
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch

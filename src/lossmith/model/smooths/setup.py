@@ -18,8 +18,8 @@ import scipy.sparse
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.hypotheses.conditioning import Basis
-from lossmith.hypotheses.encoder import MAX_COEFFICIENTS, Encoder
+from lossmith.hypotheses.designs.conditioning import Basis
+from lossmith.hypotheses.formulas.encoder import MAX_COEFFICIENTS, Encoder
 from lossmith.hypotheses.grouped import Grouped
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model.kinks.corners import Corners

@@ -8,9 +8,9 @@ import functools
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.families.mixture import Mixture
-from lossmith.families.modifiers import underlying
-from lossmith.hypotheses.conditioning import Basis
+from lossmith.families.modifiers.mixture import Mixture
+from lossmith.families.modifiers.recorded import underlying
+from lossmith.hypotheses.designs.conditioning import Basis
 from lossmith.hypotheses.linear import Linear
 from lossmith.hypotheses.smooths import Smooth
 from lossmith.model.assembly import has_constant_gaussian_noise

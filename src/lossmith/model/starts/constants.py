@@ -19,7 +19,7 @@ from lossmith.algebra.parser import called_name, syntax_tree, translate
 from lossmith.arrays import Array
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.modifiers import underlying
+from lossmith.families.modifiers.recorded import underlying
 
 _SUMMARIES = ("mean", "sd", "median", "mad", "iqr", "zeros")
 # A search scores this many combinations of values on this many rows, and then improves the best few.

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.families.mixture import Mixture
-from lossmith.families.modifiers import underlying
+from lossmith.families.modifiers.mixture import Mixture
+from lossmith.families.modifiers.recorded import underlying
 from lossmith.model.least_squares import regress
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch

@@ -9,10 +9,10 @@ import numpy as np
 
 from lossmith.algebra.domains import domain_named
 from lossmith.families.family import Declared, Family, Known, Parameter
-from lossmith.hypotheses.bases import MAX_DEGREE, Polynomial, Spline
-from lossmith.hypotheses.conditioning import Basis
-from lossmith.hypotheses.encoder import Product
-from lossmith.hypotheses.features import Block, Scalar
+from lossmith.hypotheses.designs.conditioning import Basis
+from lossmith.hypotheses.formulas.bases import MAX_DEGREE, Polynomial, Spline
+from lossmith.hypotheses.formulas.encoder import Product
+from lossmith.hypotheses.formulas.features import Block, Scalar
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.hypotheses.smooths import Smooth
 from lossmith.model.fitted import Model, Uncertainty

@@ -1,0 +1,1 @@
+"""Each of these takes a family and gives a family: censoring, truncation, extra zeros and mixing."""

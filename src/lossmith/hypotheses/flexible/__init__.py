@@ -1,0 +1,1 @@
+"""Hypotheses that learn their own shape: networks and boosted trees."""

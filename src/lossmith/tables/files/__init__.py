@@ -1,0 +1,1 @@
+"""Files of rows: reading them as people save them, and writing them."""

@@ -1,8 +1,7 @@
 """Counts and censored lifetimes. Our time includes input checks and standard errors."""
 
 import numpy as np
-import pandas as pd
-from harness import Entrant, Race, case, correlated, in_r
+from harness import Entrant, Race, case, correlated, frame, in_r
 
 import lossmith as ls
 
@@ -16,10 +15,6 @@ def ours(table, response, family, **options):
         return fit
 
     return Entrant(run, lambda fit: -fit.log_likelihood / len(table))
-
-
-def frame(X, **columns):
-    return pd.DataFrame(X).add_prefix("x").assign(**columns)
 
 
 def counts(rows, varying):
@@ -65,7 +60,7 @@ def censored_weibull(rows=200_000):
 
         return WeibullAFTFitter().fit(table, "time", "died")
 
-    call = "survreg(Surv(time, died == 'True') ~ ., data = d)"
+    call = "survreg(Surv(time, died) ~ ., data = d)"
     peers = {
         "lifelines": Entrant(lifelines, lambda fit: -fit.log_likelihood_ / rows),
         "R survreg": in_r(table, call, "-fit$loglik[2] / nrow(d)", ["survival"]),

@@ -4,9 +4,8 @@ import contextlib
 import functools
 
 import numpy as np
-import pandas as pd
 import scipy.stats
-from harness import Entrant, Race, case, correlated
+from harness import SIZES, Entrant, Race, case, cells, correlated, frame
 
 import lossmith as ls
 
@@ -17,10 +16,10 @@ RESPONSES = {
 }
 
 
-def comparison_race(kind):
-    X, eta, random = correlated(100_000, 10)
+def comparison_race(kind, rows, with_peer):
+    X, eta, random = correlated(rows, 10)
     noise = np.exp(0.2 * X[:, 0] - 0.1 * X[:, 1]) * random.standard_t(5, len(X))
-    table = pd.DataFrame(X).add_prefix("x").assign(y=RESPONSES[kind](random, eta, noise))
+    table = frame(X, y=RESPONSES[kind](random, eta, noise))
 
     def ondil_twice(rows=None):
         from ondil import distributions, estimators, links
@@ -36,6 +35,8 @@ def comparison_race(kind):
         return -float(scipy.stats.t(nu, mu, sigma).logpdf(eta + noise).mean())
 
     ours = Entrant(lambda: ls.compare("y ~ .", table), lambda ranking: -ranking.best.log_likelihood / len(X))
+    if not with_peer:
+        return Race(ours, {})
     # Both compile on their first call, which takes so long that the harness would time no other.
     ours.run()
     with contextlib.suppress(ImportError):
@@ -46,4 +47,5 @@ def comparison_race(kind):
 
 
 for kind in RESPONSES:
-    case(f"compare: {kind}, 100k x 10", 1)(functools.partial(comparison_race, kind))
+    case(f"compare: {kind}, 100k x 10", 1)(functools.partial(comparison_race, kind, 100_000, True))
+cells("compare: real numbers", SIZES[:2])(functools.partial(comparison_race, "real numbers", with_peer=False))

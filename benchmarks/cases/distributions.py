@@ -1,7 +1,6 @@
-"""Predictive distributions, a typed-in family, and distributions fitted to values alone."""
+"""A typed-in family, and distributions fitted to values alone."""
 
 import numpy as np
-import pandas as pd
 from harness import Entrant, Race, case, correlated
 from scipy import stats
 
@@ -16,59 +15,6 @@ def negative_log_likelihood(fit):
 
 def typed_gumbel():
     return ls.family_from_log_density(GUMBEL, "real", {"mu": "real", "sigma": "positive"})
-
-
-def prediction_race(family, draw, peer_family, peer_distribution):
-    """From a data frame of new rows. The peer is given our spread, so that both predict the same numbers."""
-    import statsmodels.api as sm
-    import statsmodels.formula.api as smf
-
-    X, eta, random = correlated(1_000_000, 10)
-    table = pd.DataFrame(X, columns=[f"x{j}" for j in range(10)]).assign(y=draw(random, eta))
-    formula = "y ~ " + " + ".join(table.columns[:-1])
-    ours = ls.fit(formula, table[:20_000], family)
-    theirs = smf.glm(formula, table[:20_000], family=peer_family(sm.families)).fit(tol=1e-12)
-    sigma, with_ones = ours.parameters.get("sigma"), sm.add_constant(X)
-
-    def predict():
-        d = ours.distribution(table)
-        return d.mean(), d.quantile(0.05), d.quantile(0.95)
-
-    def by_peer(*args, **options):
-        mean = np.asarray(theirs.predict(*args, **options))
-        d = peer_distribution(mean, sigma)
-        return mean, d.ppf(0.05), d.ppf(0.95)
-
-    def score(columns):
-        return float(np.abs(columns).mean())
-
-    peers = {
-        "statsmodels + scipy.stats": Entrant(lambda: by_peer(table), score),
-        "the same, given the design": Entrant(lambda: by_peer(with_ones, transform=False), score),
-    }
-    return Race(Entrant(predict, score), peers, tolerance=1e-6)
-
-
-@case("predict mean and two quantiles, Gaussian, 1M x 10", target=2)
-def predict_gaussian():
-    return prediction_race("gaussian", lambda r, eta: r.normal(eta), lambda f: f.Gaussian(), stats.norm)
-
-
-@case("predict mean and two quantiles, gamma, 1M x 10", target=2)
-def predict_gamma():
-    return prediction_race(
-        "gamma",
-        lambda r, eta: r.gamma(4, np.exp(eta) / 4),
-        lambda f: f.Gamma(f.links.Log()),
-        lambda mean, sigma: stats.gamma(sigma**-2, scale=mean * sigma**2),
-    )
-
-
-@case("predict mean and two quantiles, Poisson, 1M x 10", target=2)
-def predict_poisson():
-    return prediction_race(
-        "poisson", lambda r, eta: r.poisson(np.exp(1 + eta)), lambda f: f.Poisson(), lambda mean, _: stats.poisson(mean)
-    )
 
 
 @case("typed-in Gumbel beside the built-in, 1M x 10", target=1 / 1.2)

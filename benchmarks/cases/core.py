@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import scipy.special
 import scipy.stats
-from harness import Entrant, Race, case, correlated
+from harness import Entrant, Race, case, cells, correlated, frame
 
 import lossmith as ls
 
@@ -68,10 +68,13 @@ def statsmodels(family, X, y):
     return (sm.Logit if family == "bernoulli" else sm.Poisson)(y, X, check_rank=False).fit(disp=False).params
 
 
-def glm_race(family, rows, columns, order="C"):
+def plain_race(family, rows, columns=10):
     X, eta, random = correlated(rows, columns)
-    X, y = np.asarray(X, order=order), RESPONSES[family](eta, random)
-    with_constant = np.column_stack([np.ones(rows), X])
+    return glm_race(family, X, RESPONSES[family](eta, random))
+
+
+def glm_race(family, X, y):
+    with_constant = np.column_stack([np.ones(len(X)), X])
 
     def score(values):
         return float(LOSSES[family](y, with_constant @ np.array(list(values))).mean())
@@ -81,9 +84,10 @@ def glm_race(family, rows, columns, order="C"):
         for solver in (["cholesky"] if family == "gaussian" else ["newton-cholesky", "lbfgs"])
     }
     peers["glum"] = Entrant(lambda: glum(family, X, y), lambda m: score(np.append(m.intercept_, m.coef_)))
-    peers["statsmodels"] = Entrant(lambda: statsmodels(family, with_constant, y), score)
+    if X.size <= 10**7:  # beyond that it is far behind the others
+        peers["statsmodels"] = Entrant(lambda: statsmodels(family, with_constant, y), score)
     ours = Entrant(lambda: with_errors(ls.fit_arrays(X, y, family)), lambda f: score(f.coefficients["mu"].values()))
-    return Race(ours, peers, SAME_OPTIMUM, input_bytes=X.nbytes, remarks=[floor(X)])
+    return Race(ours, peers, SAME_OPTIMUM, input_bytes=X.nbytes, remarks=[floor(X)] if X.size > 10**7 else [])
 
 
 def floor(X):
@@ -96,13 +100,78 @@ def floor(X):
 
 
 for family, title in [("bernoulli", "logistic"), ("poisson", "Poisson"), ("gamma", "gamma")]:
-    case(f"core: {title}, 1M x 50", 5)(functools.partial(glm_race, family, 1_000_000, 50))
-    case(f"core: {title}, 2M x 10", 5)(functools.partial(glm_race, family, 2_000_000, 10))
-case("core: least squares, 1M x 50", 2.5)(functools.partial(glm_race, "gaussian", 1_000_000, 50))
-case("core: logistic, 200k x 200", 2.5)(functools.partial(glm_race, "bernoulli", 200_000, 200))
-case("core: logistic, Fortran order, 1M x 50", 5)(functools.partial(glm_race, "bernoulli", 1_000_000, 50, "F"))
-case("core: logistic, 20k x 10", 2)(functools.partial(glm_race, "bernoulli", 20_000, 10))
-case("core: logistic, 500 x 5", 1)(functools.partial(glm_race, "bernoulli", 500, 5))
+    case(f"core: {title}, 1M x 50", 8)(functools.partial(plain_race, family, 1_000_000, 50))
+    case(f"core: {title}, 2M x 10", 8)(functools.partial(plain_race, family, 2_000_000))
+    cells(f"arrays: {title}")(functools.partial(plain_race, family))
+cells("arrays: least squares")(functools.partial(plain_race, "gaussian"))
+case("core: least squares, 1M x 50", 2.5)(functools.partial(plain_race, "gaussian", 1_000_000, 50))
+case("core: logistic, 200k x 200", 2.5)(functools.partial(plain_race, "bernoulli", 200_000, 200))
+case("core: logistic, 500 x 5", 1)(functools.partial(plain_race, "bernoulli", 500, 5))
+
+
+@cells("awkward: logistic, rows sorted by the response")
+def sorted_rows(rows):
+    X, eta, random = correlated(rows, 10, seed=1)
+    y = RESPONSES["bernoulli"](eta, random)
+    order = np.lexsort([X[:, 0], y])
+    return glm_race("bernoulli", X[order], y[order])
+
+
+@cells("awkward: logistic, rare events")
+def rare_events(rows):
+    X, eta, random = correlated(rows, 10, seed=2)
+    return glm_race("bernoulli", X, RESPONSES["bernoulli"](eta + np.log(max(5e-4, 40 / rows)), random))
+
+
+@cells("awkward: Poisson, skewed columns")
+def skewed_columns(rows):
+    X, _, random = correlated(rows, 10, seed=3)
+    X = np.exp(1.2 * X)
+    eta = np.tanh(X / 30) @ random.normal(scale=0.5, size=10)
+    return glm_race("poisson", X * 10.0 ** random.integers(-2, 4, size=10), RESPONSES["poisson"](eta, random))
+
+
+@cells("awkward: logistic, nearly collinear columns")
+def nearly_collinear(rows):
+    X, eta, random = correlated(rows, 10, seed=4)
+    X[:, 9] = X[:, 0] + X[:, 1] + 1e-4 * X[:, 9]
+    X[:, 8] += 2000
+    return glm_race("bernoulli", X, RESPONSES["bernoulli"](eta, random))
+
+
+@cells("awkward: logistic, Fortran order")
+def fortran_order(rows):
+    X, eta, random = correlated(rows, 10, seed=5)
+    return glm_race("bernoulli", np.asfortranarray(X), RESPONSES["bernoulli"](eta, random))
+
+
+@cells("awkward: Poisson, a text factor of 5,000 levels (50 in 500 rows)")
+def many_levels(rows):
+    X, eta, random = correlated(rows, 5, seed=6)
+    levels = 5_000 if rows > 5_000 else 50
+    codes = random.permutation(np.arange(rows) % levels)
+    y = RESPONSES["poisson"](2 + eta + 0.3 * random.normal(size=levels)[codes], random)
+    table = frame(X, place=pd.Series([f"place {k}" for k in range(levels)]).to_numpy()[codes])
+    whole, typed = table.assign(y=y), table.astype({"place": "category"})
+
+    def score(mean):
+        return float(LOSSES["poisson"](y, np.log(mean)).mean())
+
+    def by_scikit_learn(solver):
+        from sklearn import compose, linear_model, pipeline, preprocessing
+
+        encoder = compose.make_column_transformer((preprocessing.OneHotEncoder(), ["place"]), remainder="passthrough")
+        model = linear_model.PoissonRegressor(alpha=0, solver=solver, tol=1e-7, max_iter=5000)
+        return pipeline.make_pipeline(encoder, model).fit(table, y)
+
+    ours = Entrant(lambda: with_errors(ls.fit("y ~ .", whole, "poisson")), lambda fit: score(fit.predict(table)))
+    peers = {
+        "glum": Entrant(
+            lambda: glum("poisson", table.astype({"place": "category"}), y), lambda m: score(m.predict(typed))
+        ),
+        "scikit-learn lbfgs": Entrant(lambda: by_scikit_learn("lbfgs"), lambda model: score(model.predict(table))),
+    }
+    return Race(ours, peers, 1e-7)
 
 
 @case("core: logistic from a formula, 500 x 5", 2)
@@ -135,12 +204,11 @@ def frame_with_factors():
     return Race(ours, peers, same_optimum=False, input_bytes=int(table.memory_usage().sum()))
 
 
-@case("core: 10 classes, 200k x 30", 3)
-def classes():
+def classes_race(classes, columns, rows):
     from sklearn.linear_model import LogisticRegression
 
-    X, _, random = correlated(200_000, 30)
-    y = np.argmax(X @ random.normal(size=(30, 10)) / 6 + random.gumbel(size=(len(X), 10)), axis=1)
+    X, _, random = correlated(rows, columns)
+    y = np.argmax(X @ random.normal(size=(columns, classes)) / 6 + random.gumbel(size=(rows, classes)), axis=1)
 
     def score(probabilities):
         return float(-np.log(probabilities[np.arange(len(y)), y]).mean())
@@ -151,6 +219,10 @@ def classes():
 
     ours = Entrant(lambda: with_errors(ls.fit_arrays(X, y, "categorical")), lambda fit: score(fit.predict(X)))
     return Race(ours, {f"scikit-learn {s}": peer(s) for s in ("newton-cholesky", "lbfgs")})
+
+
+case("core: 10 classes, 200k x 30", 3)(functools.partial(classes_race, 10, 30, 200_000))
+cells("arrays: four classes")(functools.partial(classes_race, 4, 10))
 
 
 def distributional_race(family):

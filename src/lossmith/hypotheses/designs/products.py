@@ -17,6 +17,10 @@ class Fours(scipy.sparse.csr_array):
     """A CSR block whose every row has four entries in consecutive columns, as cubic splines give."""
 
 
+class Levels(scipy.sparse.csr_array):
+    """A CSR block whose every row has one entry, of 1. Its cross product with itself is diagonal."""
+
+
 def _part(block: Any, rows: slice) -> Any:
     return block if rows.stop - rows.start == block.shape[0] else block[rows]
 

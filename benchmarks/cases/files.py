@@ -1,15 +1,22 @@
-"""From a file: the whole command, reading, and writing predictions."""
+"""From a file: the library, the commands, saved models, and whole processes."""
 
 import contextlib
+import functools
 import io
 import json
+import pickle
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import Entrant, Race, case, correlated
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+from cases.doors import claims, fitting_peers, for_glum, formula_for, glum_fit, poisson_loss, sklearn_fit
+from harness import Entrant, Race, case, cells
 
 import lossmith as ls
 from lossmith.cli import main
@@ -20,79 +27,163 @@ import numpy as np, pandas as pd, statsmodels.api as sm, statsmodels.formula.api
 fit = smf.glm(sys.argv[2], pd.read_csv(sys.argv[1]), family=sm.families.Poisson()).fit()
 print(fit.summary(), fit.llf)
 """
-FORMULA = "y ~ " + " + ".join([*(f"x{k}" for k in range(8)), "group"])
+# Arrow's readers and writers are the quickest that pandas has.
+FORMATS = {
+    "CSV": (functools.partial(pd.read_csv, engine="pyarrow"), pyarrow.csv.write_csv),
+    "Parquet": (pd.read_parquet, pyarrow.parquet.write_table),
+}
 
 
-def counts_file(rows):
-    """A folder that has counts.csv, and lasts as long as it is referred to."""
-    X, eta, random = correlated(rows, 10)
-    table = pd.DataFrame(X.round(5)).add_prefix("x")
-    table = table.assign(group=random.choice(list("abcdef"), rows), y=random.poisson(np.exp(eta)))
-    folder = tempfile.TemporaryDirectory()
-    table.to_csv(f"{folder.name}/counts.csv", index=False)
-    return folder
+@functools.cache
+def scratch():
+    return tempfile.TemporaryDirectory()
+
+
+def path_to(name):
+    return str(Path(scratch().name, name))
+
+
+@functools.cache
+def claims_file(kind, rows):
+    """The table, and the path of a file that holds it."""
+    table, path = claims(rows), path_to(f"{rows}.{kind.lower()}")
+    if kind == "CSV":
+        pyarrow.csv.write_csv(pa.table(table), path, pyarrow.csv.WriteOptions(quoting_style="none"))
+    else:
+        table.to_parquet(path)
+    return table, path
+
+
+def command(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main([*arguments, "--json"])
+    return json.loads(printed.getvalue())
+
+
+def saved_models(table):
+    """The path of our model, and a function that opens glum's."""
+    training = table[:2_000]
+    ls.fit(formula_for(table), training, "poisson").save(path_to("model.json"))
+    theirs = Path(path_to("model.pickle"))
+    theirs.write_bytes(pickle.dumps(glum_fit(training)))
+    return path_to("model.json"), lambda: pickle.loads(theirs.read_bytes())
+
+
+def constant_part(table):
+    """What the Poisson log-likelihood has beside `poisson_loss`."""
+    from scipy.special import gammaln
+
+    return float(gammaln(table["y"] + 1).mean())
+
+
+def fit_file(kind, rows):
+    table, path = claims_file(kind, rows)
+    ours = Entrant(
+        lambda: ls.fit(formula_for(table), path, "poisson"), lambda fit: poisson_loss(table["y"], fit.predict(table))
+    )
+    return Race(ours, fitting_peers(table, lambda: FORMATS[kind][0](path)))
+
+
+def fit_command(kind, rows):
+    table, path = claims_file(kind, rows)
+    ours = Entrant(
+        lambda: command("fit", path, formula_for(table), "--family=poisson"),
+        lambda found: -found["log_likelihood"] / rows - constant_part(table),
+    )
+    return Race(ours, fitting_peers(table, lambda: FORMATS[kind][0](path)))
+
+
+def predict_command(kind, rows):
+    (table, path), (read, write) = claims_file(kind, rows), FORMATS[kind]
+    (model, open_theirs), output = saved_models(table), path_to(f"out.{kind.lower()}")
+
+    def peer():
+        frame = read(path)
+        write(pa.table(frame.assign(mean=open_theirs().predict(for_glum(frame)))), output)
+
+    def score(_):
+        return poisson_loss(table["y"], read(output)["mean"])
+
+    ours = Entrant(lambda: command("predict", model, path, "-o", output), score)
+    return Race(ours, {"glum and Arrow": Entrant(peer, score)}, tolerance=1e-5)
+
+
+def evaluate_command(kind, rows):
+    (table, path), read = claims_file(kind, rows), FORMATS[kind][0]
+    model, open_theirs = saved_models(table)
+
+    def peer():
+        """The same scores: log-likelihood, CRPS in closed form, coverage, and the two errors."""
+        from scipy import special, stats
+
+        frame = read(path)
+        y, mean = frame["y"].to_numpy(), open_theirs().predict(for_glum(frame))
+        crps = (y - mean) * (2 * special.pdtr(y, mean) - 1) + 2 * mean * stats.poisson.pmf(y, mean)
+        crps -= mean * (special.i0e(2 * mean) + special.i1e(2 * mean))
+        covered = (special.pdtr(y, mean) >= 0.05) & (special.pdtrc(y - 1, mean) > 0.05)
+        others = crps.mean(), covered.mean(), np.abs(y - mean).mean(), np.sqrt(np.mean((y - mean) ** 2))
+        return {"nll": -stats.poisson.logpmf(y, mean).mean(), "others": others}
+
+    def score(found):
+        return found["nll"]
+
+    ours = Entrant(lambda: command("evaluate", model, path), score)
+    return Race(ours, {"glum and SciPy": Entrant(peer, score)}, tolerance=1e-5)
+
+
+for kind in FORMATS:
+    cells(f"files: fit from {kind}")(functools.partial(fit_file, kind))
+    cells(f"files: the fit command, {kind}")(functools.partial(fit_command, kind))
+    cells(f"files: the predict command, {kind} to {kind}")(functools.partial(predict_command, kind))
+    cells(f"files: the evaluate command, {kind}")(functools.partial(evaluate_command, kind))
+
+
+def saving_and_loading(loads):
+    """No model here keeps its rows, so their number does not matter."""
+    import joblib
+
+    table = claims(2_000)
+    X, fit, pipeline = table.drop(columns="y"), ls.fit(formula_for(table), table, "poisson"), sklearn_fit(table)
+
+    def entrant(name, save, load):
+        def score(model):
+            return poisson_loss(table["y"], (model if loads else load(path)).predict(X))
+
+        save(path := Path(path_to(name)))
+        return Entrant(functools.partial(load if loads else save, path), score)
+
+    peers = {
+        "scikit-learn by joblib": entrant("model.joblib", functools.partial(joblib.dump, pipeline), joblib.load),
+        "scikit-learn by pickle": entrant(
+            "model.pickle",
+            lambda path: path.write_bytes(pickle.dumps(pipeline)),
+            lambda path: pickle.loads(path.read_bytes()),
+        ),
+    }
+    return Race(entrant("model.json", fit.save, ls.load), peers)
+
+
+case("files: save a model", 1)(functools.partial(saving_and_loading, False))
+case("files: load a model", 1)(functools.partial(saving_and_loading, True))
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, check=True).stdout
+
+
+@case("files: whole process, lossmith --help", 5)
+def help_process():
+    ours = Entrant(lambda: python("-m", "lossmith", "--help"), lambda _: 1)
+    importing = Entrant(lambda: python("-c", "import statsmodels.formula.api"), lambda _: 1)
+    return Race(ours, {"importing statsmodels.formula.api": importing})
 
 
 @case("files: whole process, Poisson on 1,000 rows of CSV", 1)
 def small_process():
-    folder = counts_file(1_000)
-
-    def run(*arguments):
-        command = [sys.executable, *arguments, f"{folder.name}/counts.csv", FORMULA]
-        return subprocess.run(command, capture_output=True, check=True).stdout
-
+    table, path = claims_file("CSV", 1_000)
     ours = Entrant(
-        lambda: run("-m", "lossmith", "fit", "--family=poisson", "--json"),
+        lambda: python("-m", "lossmith", "fit", path, formula_for(table), "--family=poisson", "--json"),
         lambda out: -json.loads(out)["log_likelihood"],
     )
-    return Race(ours, {"statsmodels": Entrant(lambda: run("-c", SMALL_FIT), lambda out: -float(out.split()[-1]))})
-
-
-@case("files: Poisson from 500k rows of CSV", 2)
-def from_csv():
-    folder = counts_file(500_000)
-    table = pd.read_csv(f"{folder.name}/counts.csv")
-
-    def score(fit):
-        mean = fit.predict(table.astype({"group": "category"}))
-        return float(np.mean(mean - table["y"] * np.log(mean)))
-
-    def peer():
-        from glum import GeneralizedLinearRegressor
-
-        used = [*(f"x{k}" for k in range(8)), "group", "y"]
-        rows = pd.read_csv(f"{folder.name}/counts.csv", engine="pyarrow", usecols=used).astype({"group": "category"})
-        return GeneralizedLinearRegressor(family="poisson", alpha=0, drop_first=True, formula=FORMULA).fit(rows)
-
-    ours = Entrant(lambda: ls.fit(FORMULA, f"{folder.name}/counts.csv", "poisson"), score)
-    return Race(ours, {"pandas and glum": Entrant(peer, score)})
-
-
-@case("files: predict 500k rows, CSV to CSV", 2)
-def predict_csv():
-    import statsmodels.api as sm
-    import statsmodels.formula.api as smf
-
-    folder = counts_file(500_000)
-    source, model, output = (f"{folder.name}/{name}" for name in ("counts.csv", "model.json", "out.csv"))
-    training = pd.read_csv(source, nrows=2_000)
-    ls.fit(FORMULA, training, "poisson").save(model)
-    theirs = smf.glm(FORMULA, training, family=sm.families.Poisson()).fit()
-
-    def ours():
-        with contextlib.redirect_stdout(io.StringIO()):
-            main(["predict", model, source, "-o", output])
-        return float(pd.read_csv(output, nrows=100)["mean"].sum()), folder
-
-    def peer():
-        import pyarrow as pa
-        import pyarrow.csv
-
-        rows = pd.read_csv(source, engine="pyarrow")
-        pyarrow.csv.write_csv(pa.table(rows.assign(mean=theirs.predict(rows))), output)
-        return float(pd.read_csv(output, nrows=100)["mean"].sum()), folder
-
-    def score(result):
-        return result[0]
-
-    return Race(Entrant(ours, score), {"statsmodels and Arrow": Entrant(peer, score)}, tolerance=1e-6)
+    peer = Entrant(lambda: python("-c", SMALL_FIT, path, formula_for(table)), lambda out: -float(out.split()[-1]))
+    return Race(ours, {"statsmodels": peer})

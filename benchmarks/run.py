@@ -18,7 +18,7 @@ from pathlib import Path
 from harness import CASES, SIZES, OutOfTime, PeerMissing
 from results import Result, size_name, tables
 
-PEERS = ("scikit-learn", "glum", "statsmodels", "ondil", "lifelines", "scipy", "numpy", "numba")
+PEERS = ("scikit-learn", "glum", "statsmodels", "ondil", "lifelines", "scoringrules", "scipy", "numpy", "numba")
 # A peer is stopped once it has taken this many times our time, or the time that would meet the target twice over.
 PATIENCE = 10
 GROWTH_ROWS = (100_000, 1_000_000)

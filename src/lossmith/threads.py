@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ _LEAST_ROWS_PER_THREAD = 5_000
 _alone = ContextVar("alone", default=False)
 _lock = threading.Lock()
 _holders = 0
-_limit = ExitStack()
+_unlimited: list[tuple[Any, int]] = []
 
 
 def thread_count() -> int:
@@ -35,28 +35,31 @@ def thread_count() -> int:
 
 
 @functools.cache
-def _controller() -> Any:
+def _blas_libraries() -> list[Any]:
     import scipy.linalg  # noqa: F401  (brings a BLAS of its own, which the controller must see)
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Idle BLAS threads spin and would starve ours. The last holder to leave lifts the limit."""
-    global _holders
+    global _holders, _unlimited
     with _lock:
         if _holders == 0:
-            _limit.enter_context(_controller().limit(limits=1))
+            # threadpoolctl's own `limit` would be a tenth of a small fit.
+            _unlimited = [(library, library.get_num_threads()) for library in _blas_libraries()]
+            for library, _ in _unlimited:
+                library.set_num_threads(1)
         _holders += 1
     try:
         yield
     finally:
         with _lock:
             _holders -= 1
-            if _holders == 0:
-                _limit.close()
+            for library, threads in () if _holders else _unlimited:
+                library.set_num_threads(threads)
 
 
 @contextmanager

@@ -62,9 +62,13 @@ def _literal(value: float) -> str:
     return "numpy.nan" if math.isnan(value) else "numpy.inf" if value > 0 else "-numpy.inf"
 
 
-def freeing(lines: list[str]) -> list[str]:
-    """The lines, with each temporary deleted after its last use. Fresh memory costs NumPy more than arithmetic does."""
-    last_use = {name: place for place, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line)}
+def freeing(lines: list[str], keep: str = "") -> list[str]:
+    """The lines, with each temporary that they make deleted after its last use, unless the text `keep` names it.
+
+    Fresh memory costs NumPy more than arithmetic does.
+    """
+    made = {line.partition(" ")[0] for line in lines} - set(re.findall(r"\w+", keep))
+    last_use = {name: k for k, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line) if name in made}
     freed = list(lines)
     for name, place in last_use.items():
         freed[place] += f"; del {name}"

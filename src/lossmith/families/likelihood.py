@@ -31,6 +31,12 @@ class Likelihood:
         """Every parameter free, under its default link."""
         return Likelihood(family, tuple(p.link for p in family.parameters), (False,) * len(family.parameters))
 
+    @staticmethod
+    @functools.lru_cache(maxsize=512)
+    def shared(family: Family, link_names: tuple[str, ...], fixed: tuple[bool, ...]) -> Likelihood:
+        """One object for all fits of this kind, so that what it works out is worked out once."""
+        return Likelihood(family, link_names, fixed)
+
     @cached_property
     def links(self) -> tuple[Link, ...]:
         return tuple(LINKS[name] for name in self.link_names)
@@ -52,6 +58,12 @@ class Likelihood:
             link.unit_free or p.unit_free or (discrete and (p.domain == "real" or link.name == "softplus"))
             for p, link in zip(self.family.parameters, self.links, strict=True)
         )
+
+    @cached_property
+    def free_shapes(self) -> tuple[int, ...]:
+        """The further predictors that are fitted and have no units."""
+        parameters = self.family.parameters
+        return tuple(k for k in self.free if self.unit_free[k] and parameters[k].option != parameters[0].option)
 
     @cached_property
     def capped(self) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -98,11 +99,12 @@ class Linear:
     def typical_change(self, step: Array, k: int) -> float:
         """The root mean square of the change that `step` makes to predictor k."""
         part = step[self.spans[k]]
-        return float(np.sqrt(abs(part @ self.grams[self.used[k]] @ part)))
+        return math.sqrt(abs(part @ self.grams[self.used[k]] @ part))
 
     def level_change(self, step: Array, k: int) -> float:
         """The largest change that `step` makes to one level of a factor in predictor k."""
-        return float(np.abs(step[self.spans[k]][1:][self.is_level[self.used[k]][1:]]).max(initial=0))
+        changes = step[self.spans[k]][1:][self.is_level[self.used[k]][1:]]
+        return float(np.abs(changes).max()) if len(changes) else 0.0
 
     def sweep(
         self, coefficients: Array, designs: Sequence[Design], pairs: Sequence[tuple[int, int]], compiled: bool

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ from lossmith.loading import collector_paused
 # Fewer rows than this are done by NumPy sooner than Numba can be imported.
 COMPILED_FROM_ROWS = 50_000
 MAX_CHUNK_ROWS = 32_768
+# NumPy makes a temporary per operation, and these should stay in cache.
+NUMPY_CHUNK_ROWS = 8_192
 # A stride known at compile time proves to LLVM that lines do not overlap, so the loop vectorises
 # however many there are. The padding keeps them out of each other's cache sets.
 _STRIDE = MAX_CHUNK_ROWS + 24
@@ -46,13 +49,18 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Kernel:
-    """`gradient` has a line per free predictor, and `hessian` one per entry of `pairs` (those not zero)."""
+    """`gradient` has a line per free predictor, and `hessian` one per entry of `pairs` (those not zero).
+
+    A compiled `function` fills a sheet. In NumPy it is the one that `bind` calls.
+    """
 
     source: str
+    order: int
+    constant: tuple[bool, ...]
     pairs: tuple[tuple[int, int], ...]
     lines: tuple[int, ...]
     compiled: bool
-    function: Callable[..., None]
+    function: Callable[..., Any]
 
     def sheet(self, rows: int) -> Sheet:
         """Space for up to `rows` rows, which may not exceed `MAX_CHUNK_ROWS`. The weights start as 1."""
@@ -67,9 +75,19 @@ class Kernel:
         """Fill the first `rows` columns. A row outside the family's domain gets a loss that is not finite."""
         if self.compiled:
             self.function(sheet.cells.reshape(-1), rows)
-        else:
-            with np.errstate(all="ignore"):
-                self.function(sheet.cells[:, :rows])
+            return
+        predictors = [
+            line[0] if once else line[:rows] for line, once in zip(sheet.predictors, self.constant, strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            results = self.bind(*sheet.data[:, :rows])(*predictors)
+            for line, values in zip(sheet.cells[-len(results) :], results, strict=True):
+                np.multiply(sheet.weights[:rows], values, out=line[:rows])
+
+    def bind(self, *data: Array) -> Callable[..., tuple[Array, ...]]:
+        """For these rows, the function from predictors to the unweighted lines of results. NumPy is not silenced."""
+        assert not self.compiled
+        return self.function(*data)
 
 
 @functools.lru_cache(maxsize=512)
@@ -79,22 +97,23 @@ def kernel_for(likelihood: Likelihood, constant: tuple[bool, ...], order: int, c
     weight = graph.variable("weight")
     predictors = [graph.variable(symbol) for symbol in likelihood.predictors]
     loss, gradient, hessian = _derivatives(likelihood, predictors, order)
-    inputs = [*data, weight, *predictors]
-    outputs = [weight * output for output in (loss, *gradient, *hessian.values())]
-    code = emit(outputs, {node: f"x{k}" for k, node in enumerate(inputs)}, "numba" if compiled else "numpy")
+    outputs = [loss, *gradient, *hessian.values()]
+    names = {node: f"x{k}" for k, node in enumerate([*data, weight, *predictors])}
     scalar = [False] * (len(data) + 1) + list(constant)
     function: Any
     if compiled:
+        code = emit([weight * output for output in outputs], names, "numba")
         source = _loop_source(code, scalar)
         with collector_paused():
             from lossmith.kernels.cache import compile_kernel
 
             function = compile_kernel(source, code.modules)
     else:
-        source = _array_source(code, scalar)
-        function = define(source, code.modules, "kernel")
+        code = emit(outputs, names, "numpy")
+        source = _array_source(code, len(data), scalar)
+        function = define(source, code.modules, "bind")
     lines = (len(data), 1, len(predictors), 1, len(gradient), len(hessian))
-    return Kernel(source, tuple(hessian), lines, compiled, function)
+    return Kernel(source, order, constant, tuple(hessian), lines, compiled, function)
 
 
 def _derivatives(
@@ -116,10 +135,25 @@ def _derivatives(
     return loss, list(gradient.values()), {pair: h for pair, h in hessian.items() if h is not graph.ZERO}
 
 
-def _array_source(code: Code, scalar: list[bool]) -> str:
-    loads = [f"x{k} = cells[{k}, 0]" if once else f"x{k} = cells[{k}]" for k, once in enumerate(scalar)]
-    stores = [f"cells[{k}] = {result}" for k, result in enumerate(code.results, len(scalar))]
-    return "\n    ".join(["def kernel(cells):", *loads, *freeing([*code.lines, *stores])]) + "\n"
+def _array_source(code: Code, data: int, scalar: list[bool]) -> str:
+    """Lines that no predictor enters run once, in the outer function."""
+    inputs = [f"x{k}" for k in range(len(scalar))]
+    moving, by_row = set(inputs[data + 1 :]), {name for name, once in zip(inputs, scalar, strict=True) if not once}
+    outer, inner = list[str](), list[str]()
+    for line in code.lines:
+        name, *read = re.findall(r"\b[tx]\d+\b", line)
+        for names in (moving, by_row):
+            names.update([] if names.isdisjoint(read) else [name])
+        (inner if name in moving else outer).append(line)
+    results = [name if name in by_row else f"numpy.full(len(x0), {name})" for name in code.results]
+    body = "\n        ".join([*freeing([*inner, f"results = {', '.join(results)},"]), "return results"])
+    kernel = f"def kernel({', '.join(inputs[data + 1 :])}):\n        {body}"
+    return (
+        "\n    ".join(
+            [f"def bind({', '.join(inputs[:data])}):", *freeing([*outer, kernel], keep=kernel), "return kernel"]
+        )
+        + "\n"
+    )
 
 
 def _loop_source(code: Code, scalar: list[bool]) -> str:

@@ -137,7 +137,7 @@ class Model:
 
     @cached_property
     def predictive(self) -> Likelihood:
-        return Likelihood(self.family.predictive, self.likelihood.link_names, self.likelihood.fixed)
+        return Likelihood.shared(self.family.predictive, self.likelihood.link_names, self.likelihood.fixed)
 
     def complete_rows(self, table: Table, also: Iterable[str] = ()) -> Array | None:
         """A mask of the rows that have all that a prediction needs, and the columns `also`; None if all do."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,15 +16,14 @@ from lossmith.arrays import Array
 from lossmith.families.likelihood import LARGEST_LOG, Likelihood
 from lossmith.hypotheses.designs.design import CHUNK_CELLS, worth_threads
 from lossmith.hypotheses.linear import Linear, LinearSweep
-from lossmith.kernels.kernel import MAX_CHUNK_ROWS, Kernel, Sheet, kernel_for
+from lossmith.kernels.kernel import MAX_CHUNK_ROWS, NUMPY_CHUNK_ROWS, Kernel, Sheet, kernel_for
+from lossmith.model.compact import CompactPass
 from lossmith.model.problem import Batch
 from lossmith.model.progress import report_pass
 from lossmith.solvers.objective import Evaluation
 from lossmith.tables.batches import Batches, add
 from lossmith.threads import chunks, over_spans
 
-# NumPy makes a temporary per operation, and these should stay in cache.
-_NUMPY_CHUNK_ROWS = 8_192
 _LEAST_CHUNK_ROWS = 1_024
 _NOTHING = np.zeros(0)
 
@@ -53,6 +53,13 @@ class RowLoss:
         threaded = worth_threads(batch.rows, self._cells_per_row(kernel, batch))
         return functools.reduce(add, over_spans(over, batch.rows, threaded))
 
+    def passes(self, batches: Batches[Batch], order: int) -> Callable[[Array], tuple[float, Array, Array]]:
+        """The function from coefficients to the `sums` over all batches."""
+        batch, is_plain = batches.first, type(self) is RowLoss and type(self.hypothesis) is Linear
+        if is_plain and 0 < batch.rows == batches.rows and not self.compiled and all(d.is_small for d in batch.designs):
+            return CompactPass(self.kernel(batch, order), self.hypothesis, self.held, self.likelihood.capped, batch)
+        return lambda point: batches.total(functools.partial(self.sums, point, order))
+
     def by_row(
         self, point: Array, order: int, batch: Batch
     ) -> tuple[Array, dict[int, Array], dict[tuple[int, int], Array]]:
@@ -78,9 +85,9 @@ class RowLoss:
 
     def sheets(self, kernel: Kernel, sweep: LinearSweep, batch: Batch, span: slice) -> Iterator[tuple[slice, Sheet]]:
         """Run the kernel over a span, chunk by chunk. Each chunk overwrites the same sheet."""
-        most = MAX_CHUNK_ROWS if self.compiled else _NUMPY_CHUNK_ROWS
+        most = MAX_CHUNK_ROWS if self.compiled else NUMPY_CHUNK_ROWS
         size = min(max(CHUNK_CELLS // self._cells_per_row(kernel, batch), _LEAST_CHUNK_ROWS), most)
-        sheet, constant = kernel.sheet(min(size, span.stop - span.start)), self._constant(batch)
+        sheet, constant = kernel.sheet(min(size, span.stop - span.start)), kernel.constant
         for rows in chunks(span, size):
             count = rows.stop - rows.start
             for line, values in zip(sheet.data, batch.data, strict=True):
@@ -117,6 +124,7 @@ class LikelihoodObjective:
     loss: RowLoss
     batches: Batches[Batch]
     _last: dict[tuple[bytes, int], Evaluation] = field(default_factory=dict, init=False, repr=False)
+    _passes: dict[int, Callable[..., Any]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def rows(self) -> int:
@@ -131,14 +139,16 @@ class LikelihoodObjective:
         return self.batches.weight
 
     def sample(self, rows: int) -> LikelihoodObjective:
-        return dataclasses.replace(self, batches=self.batches.sample(rows))
+        return self if rows >= self.rows else dataclasses.replace(self, batches=self.batches.sample(rows))
 
     def evaluate(self, point: Array, order: int) -> Evaluation:
         # One stage of a fit often starts where the last one looked.
         key = (point.tobytes(), order)
         found = self._last.get(key)
         if found is None:
-            found = Evaluation(*self.batches.total(functools.partial(self.loss.sums, point, order)))
+            if order not in self._passes:
+                self._passes[order] = self.loss.passes(self.batches, order)
+            found = Evaluation(*self._passes[order](point))
             self._last.clear()
             self._last[key] = found
             report_pass(self.rows, found.value / (self.weight or 1))  # no weight is left if every row is near a kink
@@ -146,19 +156,15 @@ class LikelihoodObjective:
 
     def reach(self, step: Array) -> float:
         # The line search keeps the first parameter in hand; the others have plateaus that it would accept.
-        hypothesis, parameters = self.loss.hypothesis, self.loss.likelihood.family.parameters
-        others = [k for k in self._unit_free if parameters[k].option != parameters[0].option]
-        return max(
-            (max(hypothesis.typical_change(step, k), hypothesis.level_change(step, k)) for k in others), default=0
-        )
+        hypothesis, farthest = self.loss.hypothesis, 0.0
+        for k in self.loss.likelihood.free_shapes:
+            farthest = max(farthest, hypothesis.typical_change(step, k), hypothesis.level_change(step, k))
+        return farthest
 
     def drift(self, step: Array) -> float:
-        hypothesis = self.loss.hypothesis
-        typical = max((hypothesis.typical_change(step, k) for k in self._unit_free), default=0)
-        # A level may have little weight, and under probit or cloglog it runs off by steps as short as 0.04.
-        level = max((hypothesis.level_change(step, k) for k in self._unit_free), default=0)
-        return max(typical * math.sqrt(self.rows), 10 * level)
-
-    @cached_property
-    def _unit_free(self) -> list[int]:
-        return [k for k in self.loss.likelihood.free if self.loss.likelihood.unit_free[k]]
+        hypothesis, likelihood, farthest = self.loss.hypothesis, self.loss.likelihood, 0.0
+        for k in filter(likelihood.unit_free.__getitem__, likelihood.free):
+            # A level may have little weight, and under probit or cloglog it runs off by steps as short as 0.04.
+            typical, level = hypothesis.typical_change(step, k), hypothesis.level_change(step, k)
+            farthest = max(farthest, typical * math.sqrt(self.rows), 10 * level)
+        return farthest

@@ -47,7 +47,8 @@ class Recipe:
         """The likelihood of `family`, which is this recipe's own once adapted to the response."""
         fixed = tuple(not isinstance(self.setting(p), str) for p in family.parameters)
         links = (self.links.get(p.option or "", p.link) for p in family.parameters)
-        return Likelihood(family, tuple("identity" if f else k for f, k in zip(fixed, links, strict=True)), fixed)
+        names = tuple("identity" if f else k for f, k in zip(fixed, links, strict=True))
+        return Likelihood.shared(family, names, fixed)
 
 
 def given_name(option: str) -> str:

@@ -17,31 +17,33 @@ class Curvature:
 
     def __init__(self, hessian: Array) -> None:
         self.hessian = hessian
-        scale = np.sqrt(np.abs(hessian.diagonal()))
-        self._scale = np.where(scale > 0, scale, 1)
-        scaled = hessian / self._scale / self._scale[:, None]
         self._factor: Array
-        self._factor, failed = lapack.dpotrf(scaled, lower=True) if len(scaled) else (scaled, 0)
-        self.smallest_pivot = 0.0 if failed else float(self._factor.diagonal().min(initial=1) ** 2)
+        # Cholesky's rounding is the same in any units, so only the pivots need scaling.
+        self._factor, failed = lapack.dpotrf(hessian, lower=True) if len(hessian) else (hessian, 0)
+        pivots = [0.0] if failed else (self._factor.diagonal() ** 2 / hessian.diagonal()).tolist()
+        self.smallest_pivot = min(pivots, default=1.0)
         self.is_definite = self.smallest_pivot > _RESOLVED
         if not self.is_definite:
-            self._values, self._vectors = np.linalg.eigh(scaled)
+            scale = np.sqrt(np.abs(hessian.diagonal()))
+            self._scale = np.where(scale > 0, scale, 1)
+            self._values, self._vectors = np.linalg.eigh(hessian / self._scale / self._scale[:, None])
 
     def solve(self, vector: Array) -> Array:
         if not len(vector):
             return vector
-        scaled = vector / self._scale
         if self.is_definite:
-            return lapack.dpotrs(self._factor, scaled, lower=True)[0] / self._scale
-        return self._vectors @ (scaled @ self._vectors / self._sizes()) / self._scale
+            return lapack.dpotrs(self._factor, vector, lower=True)[0]
+        return self._vectors @ (vector / self._scale @ self._vectors / self._sizes()) / self._scale
 
     def inverse(self) -> Array:
-        if self.is_definite and len(self._factor):
-            lower = lapack.dpotri(self._factor, lower=True)[0]
-            scaled = lower + np.tril(lower, -1).T
-        else:
-            scaled = self._factor if self.is_definite else (self._vectors / self._sizes()) @ self._vectors.T
-        return scaled / self._scale / self._scale[:, None]
+        if not self.is_definite:
+            return (self._vectors / self._sizes()) @ self._vectors.T / self._scale / self._scale[:, None]
+        if not len(self._factor):
+            return self._factor
+        lower = lapack.dpotri(self._factor, lower=True)[0]
+        whole = np.add(lower, lower.T, order="C")
+        whole.flat[:: len(whole) + 1] = lower.diagonal()
+        return whole
 
     def downhill(self) -> Array | None:
         """A direction in which the objective curves downwards, if there is one."""
@@ -52,7 +54,7 @@ class Curvature:
     def flat(self) -> Array:
         """Which coefficients take part in a direction that has no curvature to speak of."""
         if self.is_definite:
-            return np.zeros(len(self._scale), dtype=bool)
+            return np.zeros(len(self._factor), dtype=bool)
         return (np.abs(self._vectors[:, self._values < 10 * _RESOLVED]) > 1e-4).any(axis=1)
 
     def _sizes(self) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol
@@ -22,7 +23,8 @@ class Evaluation:
 
     @property
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.value) and np.isfinite(self.gradient).all() and np.isfinite(self.hessian).all())
+        finite = np.count_nonzero(np.isfinite(self.gradient)) + np.count_nonzero(np.isfinite(self.hessian))
+        return math.isfinite(self.value) and finite == self.gradient.size + self.hessian.size
 
 
 class Objective(Protocol):

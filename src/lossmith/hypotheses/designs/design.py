@@ -19,8 +19,10 @@ from lossmith.threads import chunks, over_spans
 
 # A chunk of about this many cells is still in cache when it is read a second time.
 CHUNK_CELLS = 400_000
-# Up to this many cells, one dense block costs NumPy less than several blocks do.
-_COMPACT_CELLS = 250_000
+# Up to this many cells, one dense block costs NumPy less than several blocks do; more where none is sparse.
+_COMPACT_CELLS, _COMPACT_DENSE_CELLS = 250_000, 800_000
+# So few that a copy of them costs less than setting up a sweep.
+_FEW_CELLS = 50_000
 
 
 class Ones:
@@ -83,7 +85,12 @@ class Design:
 
     @property
     def is_constant(self) -> bool:
-        return all(isinstance(block, Ones) for block in self.blocks)
+        return {Ones}.issuperset(map(type, self.blocks))
+
+    @property
+    def is_small(self) -> bool:
+        is_dense = {Ones, np.ndarray}.issuperset(map(type, self.blocks))
+        return self.rows * self.width <= (_COMPACT_DENSE_CELLS if is_dense else _COMPACT_CELLS)
 
     def take(self, rows: Array) -> Design:
         return Design(tuple(_take(block, rows) for block in self.blocks), self.columns, len(rows))
@@ -99,13 +106,17 @@ class Design:
             width += blocks[-1].shape[1]
         return Design(tuple(blocks), columns, self.rows)
 
+    def lines(self, rows: slice) -> Array:
+        """These rows as a new dense matrix with a line for each of the model's columns."""
+        stored = np.empty((self.width, rows.stop - rows.start))
+        for block, span in zip(self.blocks, self.spans, strict=True):
+            part = 1 if isinstance(block, Ones) else products.part(block, rows).T
+            stored[span] = part if isinstance(part, int | np.ndarray) else part.toarray()
+        return stored if self.columns.tolist() == list(range(len(stored))) else stored[self.columns]
+
     def dense(self) -> Array:
         """The whole matrix, for small designs."""
-        stored = np.empty((self.width, self.rows)).T
-        for block, span in zip(self.blocks, self.spans, strict=True):
-            sparse = scipy.sparse.issparse(block)
-            stored[:, span] = 1 if isinstance(block, Ones) else block.toarray() if sparse else block
-        return stored[:, self.columns]
+        return self.lines(slice(0, self.rows)).T
 
     def compacted(self) -> Design:
         if self.is_constant or self.rows * self.width > _COMPACT_CELLS:
@@ -190,6 +201,14 @@ def normal_equations(
     compiled: bool,
 ) -> tuple[float, Array, Array | None]:
     """r' W r, X' W r and, if asked, X' W X, in one pass, for the residuals r = target - X coefficients."""
+    if design.rows * design.width <= _FEW_CELLS:
+        lines = design.lines(slice(0, design.rows))
+        weighted = lines if weights is None else weights * lines
+        products_ = weighted.dot(lines.T) if gram else None
+        if target is None:
+            return 0.0, np.zeros(design.size), products_
+        left = target if coefficients is None else target - coefficients.dot(lines)
+        return float(left.dot(left if weights is None else weights * left)), weighted.dot(left), products_
     using = backend(compiled)
     size = max(CHUNK_CELLS // (design.cells_per_row + 4), 256)
     stored = None if coefficients is None else design.stored(-coefficients)

@@ -1,0 +1,80 @@
+"""The sums of a small batch, for which setting up each pass would cost more than its arithmetic."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lossmith.arrays import Array
+from lossmith.families.likelihood import LARGEST_LOG
+from lossmith.hypotheses.linear import Linear
+from lossmith.kernels.kernel import NUMPY_CHUNK_ROWS, Kernel
+from lossmith.model.problem import Batch
+from lossmith.tables.batches import add
+from lossmith.threads import chunks
+
+
+class CompactPass:
+    """A NumPy kernel tied to the dense designs of a batch. Work that no coefficient enters is done once.
+
+    `predictors` has the value of each that is held, and `capped` names those to clip.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        hypothesis: Linear,
+        predictors: tuple[float | None, ...],
+        capped: tuple[int, ...],
+        batch: Batch,
+    ) -> None:
+        self.kernel, self.spans, self.size = kernel, hypothesis.spans, hypothesis.size
+        self.predictors = [np.float64(value or 0) for value in predictors]
+        self.capped = [k for k in capped if not kernel.constant[k]]
+        self.pieces = []
+        for rows in chunks(slice(0, batch.rows), NUMPY_CHUNK_ROWS):
+            lines = {k: batch.designs[slot].lines(rows) for k, slot in hypothesis.used.items()}
+            weights = None if batch.weights is None else batch.weights[rows]
+            weighted = lines if weights is None else {k: weights * each for k, each in lines.items()}
+            offset = None if batch.offset is None else batch.offset[rows]
+            with np.errstate(all="ignore"):
+                function = kernel.bind(*[values[rows] for values in batch.data])
+            self.pieces.append((function, lines, weighted, weights, offset))
+
+    @np.errstate(all="ignore")
+    def __call__(self, point: Array) -> tuple[float, Array, Array]:
+        return functools.reduce(add, [self._sums(point, *piece) for piece in self.pieces])
+
+    def _sums(
+        self,
+        point: Array,
+        function: Callable[..., tuple[Array, ...]],
+        lines: dict[int, Array],
+        weighted: dict[int, Array],
+        weights: Array | None,
+        offset: Array | None,
+    ) -> tuple[float, Array, Array]:
+        kernel, spans = self.kernel, self.spans
+        predictors: list[Any] = self.predictors.copy()
+        for k, span in spans.items():
+            predictors[k] = point[span].sum() if kernel.constant[k] else point[span].dot(lines[k])
+        if offset is not None:
+            predictors[0] = predictors[0] + offset
+        for k in self.capped:
+            predictors[k].clip(-LARGEST_LOG, LARGEST_LOG, out=predictors[k])
+        loss, *derivatives = function(*predictors)
+        gradient, hessian = (
+            np.zeros(self.size * (kernel.order > 0)),
+            np.zeros((self.size,) * 2 if kernel.order > 1 else 0),
+        )
+        for (k, span), slopes in zip(spans.items(), derivatives, strict=False):
+            gradient[span] = weighted[k].dot(slopes)
+        for (a, b), bends in zip(kernel.pairs, derivatives[len(spans) :], strict=True):
+            block = weighted[a].dot((lines[b] * bends).T)
+            hessian[spans[a], spans[b]] = block
+            if a != b:
+                hessian[spans[b], spans[a]] = block.T
+        return float(loss.sum() if weights is None else weights.dot(loss)), gradient, hessian

@@ -63,6 +63,10 @@ class AdditivePredictors(LinearPredictors):
     def varies(self, k: int) -> bool:
         return super().varies(k) or any(term.predictor == k for term in self.terms)
 
+    def curved_columns(self, k: int) -> dict[str, str]:
+        terms = [term for term in reversed(self.terms) if term.predictor == k]
+        return {name: term.label for term in terms for name in (term.label, *self.feature(term).columns)}
+
     def feature(self, term: Term) -> Penalised:
         parts = self.encoders[self._slot(term.predictor)].penalised
         return next(cast(Penalised, part.feature) for part, span in parts if span.start <= term.start < span.stop)

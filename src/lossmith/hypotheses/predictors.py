@@ -39,6 +39,10 @@ class Predictors:
     def names(self, k: int) -> list[str]:
         raise InputError(NO_COEFFICIENTS)
 
+    def curved_columns(self, k: int) -> dict[str, str]:
+        """For each column or label that has a smooth or group effects in predictor k, that term's label."""
+        return {}
+
     def coefficients(self, k: int) -> Array:
         raise InputError(NO_COEFFICIENTS)
 

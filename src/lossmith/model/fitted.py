@@ -15,7 +15,7 @@ import scipy.sparse
 
 from lossmith.algebra.domains import domain_named
 from lossmith.arrays import Array
-from lossmith.errors import InputError
+from lossmith.errors import InputError, unknown
 from lossmith.families.derivation.to_loss import Derivation, derive
 from lossmith.families.family import Family
 from lossmith.families.likelihood import LARGEST_LOG, Likelihood
@@ -32,6 +32,25 @@ from lossmith.tables.columns import Matrix
 from lossmith.tables.table import Table
 
 ByParameter = dict[str, dict[str, float]]
+
+
+class _NoCoefficient(InputError, KeyError):
+    __str__ = BaseException.__str__  # a KeyError would quote its message
+
+
+class Coefficients(dict[str, float]):
+    """Values by name, which say what to ask for when a name is not among them."""
+
+    def __init__(self, pairs: Iterable[tuple[str, float]] = (), terms: dict[str, str] | None = None) -> None:
+        super().__init__(pairs)
+        self._terms = terms or {}
+
+    def __missing__(self, name: str) -> float:
+        if term := self._terms.get(name):
+            raise _NoCoefficient(
+                f"{name!r} has no single coefficient, as it enters by {term}. See fit.effect({term!r})."
+            )
+        raise _NoCoefficient(str(unknown("coefficient", name, self)))
 
 
 @record("uncertainty")
@@ -118,7 +137,9 @@ class Model:
         """One array per free predictor, keyed by the parameter's name and then by the coefficient's."""
         parameters = self.family.parameters
         return {
-            parameters[k].name: dict(zip(self.predictors.names(k), part.tolist(), strict=True))
+            parameters[k].name: Coefficients(
+                zip(self.predictors.names(k), part.tolist(), strict=True), self.predictors.curved_columns(k)
+            )
             for k, part in values.items()
         }
 

@@ -36,11 +36,13 @@ class Domain:
             return ~np.isnan(x)
         if self.periodic:  # either way of counting a turn, with room for a rounded 2 pi
             return np.abs(x) <= 6.3
+        if self.lower == -math.inf:
+            return np.isfinite(x)
+        if self.discrete and self.upper == 1:
+            return (x == 0) | (x == 1)
         if not self.closed:
             return (x > self.lower) & (x < self.upper)
-        inside = (x >= self.lower) & (
-            (x <= self.upper) if self.discrete and self.upper < math.inf else (x < self.upper)
-        )
+        inside = (x >= self.lower) & (x < self.upper)
         return inside & (x == np.floor(x)) if self.discrete else inside
 
     def condition(self, x: sympy.Expr) -> sympy.Basic:

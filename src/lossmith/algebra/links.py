@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -31,10 +32,14 @@ class Link:
     accepts: Callable[[sympy.Expr], sympy.Basic] = lambda x: sympy.true
 
     def to_predictor(self, values: Any) -> Array:
-        return evaluate(self.forward(_X), {_X: values})
+        return evaluate(self._expressions[0], {_X: values})
 
     def to_parameter(self, predictors: Any) -> Array:
-        return evaluate(sympy.Piecewise((self.inverse(_X), self.accepts(_X)), (sympy.nan, True)), {_X: predictors})
+        return evaluate(self._expressions[1], {_X: predictors})
+
+    @cached_property
+    def _expressions(self) -> tuple[sympy.Expr, sympy.Expr]:
+        return self.forward(_X), sympy.Piecewise((self.inverse(_X), self.accepts(_X)), (sympy.nan, True))
 
 
 _log1p = FUNCTIONS["log1p"]

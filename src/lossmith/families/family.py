@@ -38,7 +38,7 @@ class Parameter:
     # Whether it has no units though its link is the identity, so that its running to infinity can be seen.
     unit_free: bool = False
 
-    @property
+    @cached_property
     def symbol(self) -> sympy.Symbol:
         return domain_named(self.domain).symbol(self.name)
 
@@ -50,7 +50,7 @@ class Known:
     name: str
     domain: str
 
-    @property
+    @cached_property
     def symbol(self) -> sympy.Symbol:
         return domain_named(self.domain).symbol(self.name)
 
@@ -120,7 +120,7 @@ class Family:
         if (k := self._known_highest) is not None:
             yield Requirement(data[0] <= data[k], "at most", self.data_symbols[k].name, "Correct one of the two.")
 
-    @property
+    @cached_property
     def _known_highest(self) -> int | None:
         highest = self.form("highest") if self.known else None
         return self.data_symbols.index(highest) if highest in self.data_symbols else None
@@ -130,20 +130,20 @@ class Family:
         """The family of a new response, which differs from this one where the data were censored."""
         return self
 
-    @property
+    @cached_property
     def domain(self) -> Domain:
         return domain_named(self.support)
 
-    @property
+    @cached_property
     def responses(self) -> tuple[sympy.Symbol, ...]:
         return (self.domain.symbol("y"),)
 
-    @property
+    @cached_property
     def data_symbols(self) -> tuple[sympy.Symbol, ...]:
         """What a row supplies: its responses, then its known values."""
         return (*self.responses, *(known.symbol for known in self.known))
 
-    @property
+    @cached_property
     def options(self) -> tuple[str, ...]:
         """The options that take formulas. The first belongs to the model's main formula."""
         return tuple(dict.fromkeys(p.option for p in self.parameters if p.option))

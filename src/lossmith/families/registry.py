@@ -41,6 +41,11 @@ def family_named(name: str | Family) -> Family:
         return name
     if not isinstance(name, str):
         raise InputError(f"A family is a name such as 'gamma' or a Family, not {type(name).__name__}.")
+    return _family_named(name)
+
+
+@functools.lru_cache(maxsize=256)
+def _family_named(name: str) -> Family:
     families, aliases = _contents()
     key = re.sub(r"[\s-]+", "_", name.strip().lower())
     key = key.replace("generalised", "generalized")

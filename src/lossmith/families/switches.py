@@ -85,7 +85,7 @@ class Rounded(Family):
             parameters=(*self.base.parameters, *widths),
         )
 
-    @property
+    @cached_property
     def responses(self) -> tuple[sympy.Symbol, ...]:
         return self.base.responses
 

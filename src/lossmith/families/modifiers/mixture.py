@@ -73,7 +73,7 @@ class Mixture(Family):
     def known(self) -> tuple[Known, ...]:  # type: ignore[override]
         return self.component.known
 
-    @property
+    @cached_property
     def responses(self) -> tuple[sympy.Symbol, ...]:
         return self.component.responses
 
@@ -85,7 +85,7 @@ class Mixture(Family):
     def classes(self) -> tuple[str, ...]:
         return self.component.classes  # type: ignore[attr-defined]
 
-    @property
+    @cached_property
     def is_location(self) -> bool:
         return False
 

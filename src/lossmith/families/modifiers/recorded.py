@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
@@ -212,12 +213,17 @@ def is_ordered(family: Family) -> bool:
 
 def underlying(family: Family) -> Family:
     """The family before any censoring or truncation."""
-    return underlying(family.base) if isinstance(family, Censored | Truncated) else family
+    return underlying(family.base) if isinstance(family, (Censored, Truncated)) else family
 
 
 def observed(family: Family, options: Collection[str]) -> Family:
     """The family under whichever of the options of censoring and truncation are named."""
-    options = {*options, *(known.name for known in family.known)}
+    return _observed(family, tuple([name for name in (*CENSORING, *TRUNCATION) if name in options]))
+
+
+@functools.lru_cache(maxsize=512)
+def _observed(family: Family, named: tuple[str, ...]) -> Family:
+    options = {*named, *(known.name for known in family.known)}
     truncation, censoring = (tuple(filter(options.__contains__, kind)) for kind in (TRUNCATION, CENSORING))
     family = underlying(family)
     own = {p.name for p in family.parameters} | {known.name for known in family.known}

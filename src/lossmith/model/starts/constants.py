@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import sympy
 
+from lossmith.algebra import graph
 from lossmith.algebra.domains import domain_named
-from lossmith.algebra.emit import evaluate
+from lossmith.algebra.emit import evaluate, numpy_function
+from lossmith.algebra.links import LINKS
 from lossmith.algebra.parser import called_name, syntax_tree, translate
+from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.modifiers.recorded import underlying
 
 _SUMMARIES = ("mean", "sd", "median", "mad", "iqr", "zeros")
+_QUARTERS = np.array([0.25, 0.5, 0.75])
 # A search scores this many combinations of values on this many rows, and then improves the best few.
 _COMBINATIONS, _SEARCH_ROWS, _FINALISTS = 3_000, 200, 4
 # Values that suit a shape, the likeliest first.
@@ -32,42 +37,71 @@ _PLAIN_COST = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Exact responses, then known values, in the order of a family's `data_symbols`."""
+    """Exact responses, then known values, in the order of a family's `data_symbols`, with the summaries of them."""
 
     family: Family
     data: tuple[Array, ...]
-    weights: Array
+    weights: Array | None
 
     @staticmethod
-    def standing_for(family: Family, data: Sequence[Array], weights: Array) -> Rows:
+    def standing_for(family: Family, data: Sequence[Array], weights: Array | None) -> Rows:
         """The rows as the family before censoring sees them. Where that is impossible the response is NaN."""
         plain = underlying(family)
         return Rows(plain, (stand_in(family, data), *data[1 : len(plain.data_symbols)]), weights)
 
     def with_response(self, y: Array) -> Rows:
-        return dataclasses.replace(self, data=(y, *self.data[1:]))
+        return Rows(self.family, (y, *self.data[1:]), self.weights)
 
     def take(self, chosen: Array) -> Rows:
-        return Rows(self.family, tuple(values[chosen] for values in self.data), self.weights[chosen])
+        weights = None if self.weights is None else self.weights[chosen]
+        return Rows(self.family, tuple(values[chosen] for values in self.data), weights)
 
-    def average(self, values: Array) -> float:
-        return float(values @ self.weights / self.weights.sum() if np.ndim(values) else values)
+    def average(self, values: Array) -> Any:
+        """Over the last axis."""
+        if self.weights is None:
+            return values.sum(axis=-1) / len(self.data[0])
+        return values @ self.weights / self.weights.sum()
+
+    @cached_property
+    def usable(self) -> Rows:
+        missing = np.isnan(self.data[0])
+        return self.take(~missing) if np.count_nonzero(missing) else self
 
     @cached_property
     def without_atoms(self) -> Rows:
-        if not self.family.atoms:
-            return self
-        at_atom = np.isin(self.data[0], self.family.atoms)
-        return self.take(~at_atom) if at_atom.any() and not at_atom.all() else self
+        at_atom = sum(self.data[0] == atom for atom in self.family.atoms)
+        return (
+            self.take(at_atom == 0) if self.family.atoms and 0 < np.count_nonzero(at_atom) < len(self.data[0]) else self
+        )
 
     @cached_property
-    def summaries(self) -> dict[str, float]:
-        rows, y = self.without_atoms, self.without_atoms.data[0]
-        quartiles = np.array([0.25, 0.5, 0.75]) * (len(y) - 1)
-        mean, (low, median, high) = rows.average(y), np.interp(quartiles, np.arange(len(y)), np.sort(y))
-        mad = rows.average(np.abs(y - median))
-        values = (mean, math.sqrt(rows.average((y - mean) ** 2)), median, mad, high - low or mad)
-        return dict(zip(_SUMMARIES, (*values, self.average(self.data[0] == 0)), strict=True))
+    def mean(self) -> float:
+        return self.without_atoms.average(self.without_atoms.data[0])
+
+    @cached_property
+    def sd(self) -> float:
+        return np.sqrt(self.without_atoms.average((self.without_atoms.data[0] - self.mean) ** 2))
+
+    @cached_property
+    def _quartiles(self) -> Array:
+        y = self.without_atoms.data[0]
+        return np.interp(_QUARTERS * (len(y) - 1), np.arange(len(y)), np.sort(y))
+
+    @property
+    def median(self) -> float:
+        return self._quartiles[1]
+
+    @cached_property
+    def mad(self) -> float:
+        return self.without_atoms.average(np.abs(self.without_atoms.data[0] - self.median))
+
+    @property
+    def iqr(self) -> float:
+        return self._quartiles[2] - self._quartiles[0] or self.mad
+
+    @property
+    def zeros(self) -> float:
+        return self.average(self.data[0] == 0)
 
 
 def stand_in(family: Family, data: Sequence[Array]) -> Array:
@@ -81,23 +115,22 @@ def stand_in(family: Family, data: Sequence[Array]) -> Array:
     return np.where(family.domain.contains(y), y, np.nan)
 
 
-def constant_predictors(likelihood: Likelihood, held: Sequence[float | None], rows: Rows) -> tuple[list[float], bool]:
-    """A predictor per parameter, and whether these give the rows a likelihood above zero."""
-    likelihood = dataclasses.replace(likelihood, family=rows.family)
-    usable = ~np.isnan(rows.data[0])
-    if not usable.any():
-        return [0.0 if value is None else value for value in held], False
-    rows = rows if usable.all() else rows.take(usable)
-    with np.errstate(all="ignore"):
-        stated = [_stated(likelihood, k, rows) if value is None else value for k, value in enumerate(held)]
-        open_ = [k for k, value in enumerate(stated) if math.isnan(value)]
-        # Only where the support moves with the parameters can sound values rule a row out.
-        if not open_ and not (rows.family.form("highest") or rows.family.form("lowest")):
-            return stated, True
-        few = _representatives(rows)
-        if not open_ and _losses(likelihood, few, np.array([stated]))[0] < math.inf:
-            return stated, True
-        return _searched(likelihood, few, rows, stated, open_ or list(likelihood.free))
+@np.errstate(all="ignore")
+def constant_predictors(likelihood: Likelihood, held: Sequence[float | None], rows: Rows) -> list[float]:
+    """A predictor per parameter. They give the rows a likelihood above zero, if any that are tried do."""
+    rows, family = rows.usable, rows.family
+    if not len(rows.data[0]):
+        return [0.0 if value is None else value for value in held]
+    stated = [_stated(likelihood, k, rows) if value is None else value for k, value in enumerate(held)]
+    open_ = [k for k, value in enumerate(stated) if math.isnan(value)]
+    # Only where the support moves with the parameters can sound values rule a row out.
+    if not open_ and family.form("highest") in (None, *family.data_symbols) and family.form("lowest") is None:
+        return stated
+    likelihood = Likelihood.shared(family, likelihood.link_names, likelihood.fixed)
+    few = _representatives(rows)
+    if not open_ and _losses(likelihood, few, np.array([stated]))[0] < math.inf:
+        return stated
+    return _searched(likelihood, few, rows, stated, open_ or list(likelihood.free))
 
 
 def further_starts(likelihood: Likelihood, k: int, rows: Rows) -> list[float]:
@@ -105,43 +138,56 @@ def further_starts(likelihood: Likelihood, k: int, rows: Rows) -> list[float]:
     parameter = rows.family.parameters[k]
     if parameter.start is None:  # a skewness or a power often has a level point or a valley at zero
         return [-1.0, 1.0] if k and parameter.domain == "real" else []
-    rows = rows.take(~np.isnan(rows.data[0])) if ";" in parameter.start else rows
-    found = (_stated(likelihood, k, rows, place) for place in range(1, parameter.start.count(";") + 1))
-    return [value for value in found if not math.isnan(value)] if len(rows.weights) else []
+    if ";" not in parameter.start or not len(rows.usable.data[0]):
+        return []
+    with np.errstate(all="ignore"):
+        found = [_stated(likelihood, k, rows.usable, place) for place in range(1, parameter.start.count(";") + 1)]
+    return [value for value in found if not math.isnan(value)]
 
 
 def _stated(likelihood: Likelihood, k: int, rows: Rows, place: int = 0) -> float:
     """The predictor for a parameter's declared start, or NaN if there is none or it is out of range."""
-    parameter = rows.family.parameters[k]
-    if parameter.start is None:
+    if rows.family.parameters[k].start is None:
         return math.nan
-    symbols = rows.family.data_symbols
-    start, averages = _start_expression(parameter.start.split(";")[place], symbols)
-    known = {sympy.Symbol(name, real=True): value for name, value in rows.summaries.items()}
-    columns = dict(zip(symbols, rows.without_atoms.data, strict=True))
-    for symbol, inner in averages:
-        known[symbol] = rows.without_atoms.average(evaluate(inner, known | columns))
-    value = evaluate(start, known)
-    predictor = float(likelihood.links[k].to_predictor(value))
-    return predictor if domain_named(parameter.domain).contains(value) and math.isfinite(predictor) else math.nan
+    predictor = float(_start_function(rows.family, k, likelihood.link_names[k], place)(rows))
+    return predictor if math.isfinite(predictor) else math.nan
 
 
 @functools.lru_cache(maxsize=1024)
-def _start_expression(
-    text: str, symbols: tuple[sympy.Symbol, ...]
-) -> tuple[sympy.Expr, list[tuple[sympy.Symbol, sympy.Expr]]]:
-    """The start, in the summaries and in a symbol for each average. The averages come innermost first."""
-    names = {name: sympy.Symbol(name, real=True) for name in _SUMMARIES} | {s.name: s for s in symbols}
-    averages: dict[sympy.Expr, sympy.Symbol] = {}
+def _start_function(family: Family, k: int, link: str, place: int) -> Callable[[Rows], Any]:
+    """It computes only the summaries that the start names."""
+    parameter, summaries = family.parameters[k], {name: sympy.Symbol(name, real=True) for name in _SUMMARIES}
+    names = summaries | {symbol.name: symbol for symbol in family.data_symbols}
+    sources: dict[sympy.Symbol, Callable[[Rows], Any]] = {s: operator.attrgetter(name) for name, s in summaries.items()}
+    sources |= {symbol: functools.partial(_column, j) for j, symbol in enumerate(family.data_symbols)}
 
-    def resolve(node: ast.expr) -> sympy.Symbol | None:
+    def function_of(value: graph.Node) -> Callable[[Rows], Any]:
+        inputs = [each for each in graph.in_order([value]) if each.op == "input"]
+        function, read = numpy_function([value], inputs), [sources[each.label] for each in inputs]
+        return lambda rows: function(*[source(rows) for source in read])[0]
+
+    def resolve(node: ast.expr) -> sympy.Expr | None:
         if not (isinstance(node, ast.Call) and called_name(node) == "average" and len(node.args) == 1):
             return None
         inner = translate(node.args[0], names, resolve)
-        return averages.setdefault(inner, sympy.Symbol(f"`average{len(averages)}", real=True))
+        if inner.free_symbols.isdisjoint(family.data_symbols):
+            return inner
+        symbol, by_row = sympy.Symbol(f"`average of {inner}", real=True), function_of(lower(inner))
+        sources[symbol] = lambda rows: rows.without_atoms.average(by_row(rows))
+        return symbol
 
-    start = translate(syntax_tree(text), names, resolve)
-    return start, [(symbol, inner) for inner, symbol in averages.items()]
+    # The link is put on in the graph, where no algebra can lose the sign of a start that is out of range.
+    start = lower(translate(syntax_tree(str(parameter.start).split(";")[place]), names, resolve))
+    domain, value = domain_named(parameter.domain), sympy.Symbol("value", real=True)
+    linked = function_of(graph.substituted(lower(LINKS[link].forward(value)), {lower(value): start}))
+    if domain.covers(domain_named(LINKS[link].reaches)) and LINKS[link].unit_free:
+        return linked
+    plain = function_of(start)
+    return lambda rows: linked(rows) if domain.contains(plain(rows)) else math.nan
+
+
+def _column(index: int, rows: Rows) -> Array:
+    return rows.without_atoms.data[index]
 
 
 def _representatives(rows: Rows) -> Rows:
@@ -154,13 +200,13 @@ def _losses(likelihood: Likelihood, rows: Rows, points: Array) -> Array:
     """The mean loss at each line of `points`, infinite where it is undefined."""
     values = dict(zip(rows.family.data_symbols, rows.data, strict=True))
     values |= {eta: column[:, None] for eta, column in zip(likelihood.predictors, points.T, strict=True)}
-    losses = evaluate(likelihood.loss, values) @ rows.weights / rows.weights.sum()
+    losses = rows.average(evaluate(likelihood.loss, values))
     return np.where(np.isfinite(losses), losses, math.inf)
 
 
 def _candidates(rows: Rows) -> Array:
     """Every size that a location, a scale, a rate or a variance is likely to have in the response's units."""
-    y, s = rows.without_atoms.data[0], {name: np.float64(value) for name, value in rows.summaries.items()}
+    y, s = rows.without_atoms.data[0], {name: getattr(rows, name) for name in _SUMMARIES}
     logs = np.log(y[y > 0])
     sizes = [s["mean"], s["median"], s["sd"], s["iqr"] / 2, s["sd"] ** 2, s["sd"] / s["mean"], s["sd"] ** 2 / s["mean"]]
     sizes += [(s["sd"] / s["mean"]) ** 2, s["sd"] / s["mean"] ** 1.5, s["sd"] ** 2 / s["mean"] ** 3]
@@ -170,9 +216,7 @@ def _candidates(rows: Rows) -> Array:
     return np.array([*sizes, *(1 / size for size in sizes), *places])
 
 
-def _searched(
-    likelihood: Likelihood, few: Rows, rows: Rows, stated: list[float], open_: list[int]
-) -> tuple[list[float], bool]:
+def _searched(likelihood: Likelihood, few: Rows, rows: Rows, stated: list[float], open_: list[int]) -> list[float]:
     def predictors(k: int, values: Array) -> Array:
         found = likelihood.links[k].to_predictor(
             values[domain_named(rows.family.parameters[k].domain).contains(values)]
@@ -199,7 +243,7 @@ def _searched(
         points, losses = varied(best, k, plain[k])
         if likelihood.unit_free[k] and abs(best[k]) > 3 and losses.min(initial=math.inf) < least + _PLAIN_COST:
             best = points[np.argmin(losses)]
-    return best.tolist(), bool(least < math.inf)
+    return best.tolist()
 
 
 def _combinations(stated: list[float], choices: dict[int, Array]) -> Array:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from lossmith.algebra.links import LINKS, Link
 from lossmith.arrays import Array
+from lossmith.families.family import Family
 from lossmith.families.modifiers.mixture import Mixture
 from lossmith.families.modifiers.recorded import underlying
+from lossmith.families.numerics.structure import symmetry_of
 from lossmith.model.least_squares import regress
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
@@ -20,6 +24,8 @@ from lossmith.solvers import newton
 _SUMMARY_ROWS = 20_000
 # Limits on trying further starts: how many, on how many rows, and in a model of what size.
 _MOST_TRIED, _TRIED_ROWS, _TRIED_COEFFICIENTS = 4, 5_000, 100
+# With this few coefficients, a pass for the Hessian costs little more than one for the value.
+_CHEAP_HESSIAN = 20
 
 
 def start_values(objective: LikelihoodObjective) -> Array:
@@ -32,12 +38,18 @@ def start_values(objective: LikelihoodObjective) -> Array:
     if len(likelihood.family.responses) > 1:
         return joint_start(objective)
     few = objective.sample(_SUMMARY_ROWS).batches.batches
-    data = [np.concatenate(parts) for parts in zip(*(batch.data for batch in few), strict=True)]
-    weights = np.concatenate([np.ones(b.rows) if b.weights is None else b.weights for b in few])
-    rows = Rows.standing_for(likelihood.family, data, weights)
+    rows = _rows_of(likelihood.family, few)
     start = _first_start(objective, few, rows)
     others = [(k, value) for k in objective.loss.hypothesis.used for value in further_starts(likelihood, k, rows)]
     return _best_tried(objective, start, others[:_MOST_TRIED]) if others else start
+
+
+def _rows_of(family: Family, batches: Sequence[Batch]) -> Rows:
+    if len(batches) == 1:
+        return Rows.standing_for(family, batches[0].data, batches[0].weights)
+    data = [np.concatenate(parts) for parts in zip(*(batch.data for batch in batches), strict=True)]
+    weights = np.concatenate([np.ones(batch.rows) if batch.weights is None else batch.weights for batch in batches])
+    return Rows.standing_for(family, data, weights)
 
 
 def _best_tried(objective: LikelihoodObjective, start: Array, others: list[tuple[int, float]]) -> Array:
@@ -60,43 +72,61 @@ def _best_tried(objective: LikelihoodObjective, start: Array, others: list[tuple
 
 
 def _first_start(objective: LikelihoodObjective, few: Sequence[Batch], rows: Rows) -> Array:
-    likelihood = objective.loss.likelihood
-    if likelihood.family.is_location and likelihood.link_names[0] == "identity" and 0 in objective.loss.hypothesis.used:
-        return _regression_start(objective, few, rows, 0.0)
-    constants = constant_predictors(likelihood, objective.loss.held, rows)[0]
+    likelihood, is_fitted = objective.loss.likelihood, 0 in objective.loss.hypothesis.used
+    if is_fitted and likelihood.family.is_location and likelihood.link_names[0] == "identity":
+        return _regression_start(objective, few, rows, LINKS["identity"], 0.0)
+    constants = constant_predictors(likelihood, objective.loss.held, rows)
     level = _projected(objective, constants)
-    if not _suits_regression(objective, rows):
+    scale = _regression_scale(rows.family, likelihood.link_names[0]) if is_fitted else None
+    if scale is None or not np.isfinite(scale.to_predictor(rows.data[0])).all():
         return level
-    candidates = [level, _regression_start(objective, few, rows, constants[0])]
-    return min(candidates, key=lambda point: np.nan_to_num(objective.evaluate(point, 0).value, nan=np.inf))
+    regression = _regression_start(objective, few, rows, scale, constants[0])
+    least = objective.evaluate(level, 0).value
+    # The solver begins with this very evaluation.
+    value = objective.evaluate(regression, 2 if objective.size <= _CHEAP_HESSIAN else 0).value
+    return regression if value < least or (math.isnan(least) and value < math.inf) else level
 
 
-def _suits_regression(objective: LikelihoodObjective, rows: Rows) -> bool:
-    """Whether the first parameter is a typical value of the response, which its link can transform."""
-    family, link = rows.family, objective.loss.likelihood.links[0]
-    if 0 not in objective.loss.hypothesis.used or family.domain.discrete:
+@functools.lru_cache(maxsize=256)
+def _regression_scale(family: Family, link: str) -> Link | None:
+    """What turns a typical response into the first predictor, if the first parameter is such a value."""
+    if family.domain.discrete:
+        return None
+    if _is_log_scale(family, link):
+        return LINKS["log"]
+    return LINKS[link] if family.is_location or family.parameters[0].start in ("mean", "median") else None
+
+
+@functools.lru_cache(maxsize=256)
+def _is_log_scale(family: Family, link: str) -> bool:
+    """Whether the first predictor shifts the logarithm of the response, and does nothing else."""
+    if family.support != "positive" or link not in ("log", "identity"):
         return False
-    is_typical = family.is_location or family.parameters[0].start in ("mean", "median")
-    return is_typical and bool(np.isfinite(link.to_predictor(rows.data[0])).all())
+    symmetry = symmetry_of(family)
+    is_scale = symmetry.pivot == 0 and symmetry.powers[0] == 1 and not any(symmetry.powers[1:])
+    return is_scale and symmetry.logarithms[0] == (link == "identity")
 
 
-def _regression_start(objective: LikelihoodObjective, few: Sequence[Batch], rows: Rows, typical: float) -> Array:
-    """Regress the linked response for the first predictor; start the others from what that leaves."""
+def _regression_start(
+    objective: LikelihoodObjective, few: Sequence[Batch], rows: Rows, scale: Link, typical: float
+) -> Array:
+    """Regress the response, on that scale, for the first predictor; start the others from what that leaves."""
     likelihood, hypothesis = objective.loss.likelihood, objective.loss.hypothesis
-    link, slot = likelihood.links[0], hypothesis.used[0]
-    is_additive = link.name == "identity" and rows.family.support == "real"
+    slot, is_additive = hypothesis.used[0], scale.name == "identity" and rows.family.support == "real"
 
     def linked(batch: Batch) -> Array:
-        values = link.to_predictor(stand_in(likelihood.family, batch.data))
-        values = np.where(np.isfinite(values), values, typical)
+        values = stand_in(likelihood.family, batch.data)
+        if scale.name != "identity" or values is not batch.data[0]:
+            values = scale.to_predictor(values)
+            values = np.where(np.isfinite(values), values, typical)
         return values if batch.offset is None else values - batch.offset
 
     coefficients = regress(objective, slot, linked).point
     residuals = np.concatenate([linked(batch) - batch.designs[slot] @ coefficients for batch in few])
-    levelled = rows.with_response(residuals if is_additive else link.to_parameter(typical + residuals))
-    constants = constant_predictors(likelihood, objective.loss.held, levelled)[0]
+    levelled = rows.with_response(residuals if is_additive else scale.to_parameter(typical + residuals))
+    constants = constant_predictors(likelihood, objective.loss.held, levelled)
     # Least squares puts the mean of the residuals at zero, and the family may want another point there.
-    shift = constants[0] if is_additive and hypothesis.is_level[slot][:1].any() else 0
+    shift = constants[0] - (0 if is_additive else typical) if hypothesis.is_level[slot][:1].any() else 0
     point = _projected(objective, [shift, *constants[1:]], with_offset=False)
     point[hypothesis.spans[0]] += coefficients
     return point
@@ -123,10 +153,10 @@ def _filled(value: float, batch: Batch) -> Array:
 
 def _typical_offset(objective: LikelihoodObjective) -> float:
     """The constant that does as much as the offset: under a log link, the log of the mean exposure."""
-    offsets = [batch.offset for batch in objective.sample(_SUMMARY_ROWS).batches.batches if batch.offset is not None]
-    if not offsets:
+    if objective.batches.first.offset is None:
         return 0.0
-    offset = np.concatenate(offsets)
+    few = objective.sample(_SUMMARY_ROWS).batches.batches
+    offset = np.concatenate([batch.offset for batch in few if batch.offset is not None])
     if objective.loss.likelihood.link_names[0] != "log":
         return float(offset.mean())
     return float(offset.max() + np.log(np.exp(offset - offset.max()).mean()))

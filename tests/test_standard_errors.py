@@ -116,10 +116,10 @@ def test_clusters_follow_their_rows_when_some_are_dropped(rows):
         fit.std_errors(cluster=[1, 2, 3, 4, 5])
 
 
-def test_clusters_that_straddle_chunks(rows, monkeypatch):
+def test_clusters_summed_a_few_at_a_time(rows, monkeypatch):
     fit = ls.fit("real ~ x", rows)
     whole = fit.covariance(cluster="firm")
-    monkeypatch.setattr(clusters, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(clusters, "_MOST_CELLS", 10)
     assert_allclose(fit.covariance(cluster="firm"), whole)
 
 

@@ -8,31 +8,44 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, warn
-from lossmith.hypotheses.designs.design import CHUNK_CELLS
+from lossmith.hypotheses.designs.design import Design, Ones
 from lossmith.model.fitted import Model, Training
 from lossmith.model.inference.propagation import Jacobians
-from lossmith.model.inference.revisit import batch_jacobians, scored, surveyed_with, without_rows
+from lossmith.model.inference.revisit import (
+    batch_jacobians,
+    require_same_rows,
+    require_unchanged,
+    scored,
+    scored_batch,
+    surveyed_with,
+    without_rows,
+)
 from lossmith.tables.columns import Level, Matrix, as_column
 from lossmith.tables.large.partitioned import Surveyed
 from lossmith.tables.table import Table
 from lossmith.threads import chunks
 
 _FEW_CLUSTERS = 10
+# The most summed scores that are held at once.
+_MOST_CELLS = 4_000_000
 
 
-def cluster_meat(model: Model, training: Training, cluster: Any) -> tuple[Array, int]:
+def cluster_meat(model: Model, purpose: str, training: Training, cluster: Any) -> tuple[Array, int]:
     """The sum over clusters of the outer products of their summed scores, and the number of clusters."""
     table, objective, point = training.setup.problem.table, training.setup.objective, training.point
     if isinstance(table, Surveyed):
+        require_same_rows(model, purpose, training)
         sums = _streamed_sums(model, table, cluster, len(point))
         meat, count = sums.T @ sums, len(sums)
     else:
         batch, codes = objective.batches.first, _codes(table, cluster)
-        jacobians, scores = batch_jacobians(objective.loss, point, batch), objective.loss.by_row(point, 1, batch)[1]
-        blocks = _sums(jacobians, scores, codes, len(point))
+        total, scores, _ = scored_batch(objective.loss, point, 1, batch)
+        require_unchanged(model, purpose, *total)
+        blocks = _sums(batch_jacobians(objective.loss, point, batch), scores, codes, len(point))
         meat, count = functools.reduce(np.add, (block.T @ block for block in blocks)), int(codes.max()) + 1
     name = f" of {cluster!r}" if isinstance(cluster, str) else ""
     if count < 2:
@@ -44,21 +57,31 @@ def cluster_meat(model: Model, training: Training, cluster: Any) -> tuple[Array,
 
 def _sums(jacobians: Jacobians, scores: Mapping[int, Array], codes: Array, size: int) -> Iterator[Array]:
     """The summed score of each cluster in the order of their codes, a few clusters at a time."""
-    order = np.argsort(codes, kind="stable")
-    unfinished, last = np.zeros((0, size)), -1
-    for part in chunks(slice(0, len(order)), max(CHUNK_CELLS // (size + 1), 64)):
-        rows = order[part]
-        by_row = np.zeros((len(rows), size))
+    count, each_row = int(codes.max()) + 1, np.arange(len(codes) + 1)
+    step = max(_MOST_CELLS // size, 1)
+    adders = {k: scipy.sparse.csc_array((scores[k], codes, each_row), (count, len(codes))) for k in jacobians}
+    adders = adders if count <= step else {k: adder.tocsr() for k, adder in adders.items()}
+    for clusters in chunks(slice(0, count), step):
+        sums = np.zeros((clusters.stop - clusters.start, size))
         for k, (span, design) in jacobians.items():
-            by_row[:, span] += design.take(rows).dense() * scores[k][rows, None]
-        sums = np.add.reduceat(by_row, np.flatnonzero(np.diff(codes[rows], prepend=-1)))
-        if codes[rows[0]] == last:
-            sums[:1] += unfinished
+            sums[:, span] += _added_up(adders[k] if count <= step else adders[k][clusters], design)
+        yield sums
+
+
+def _added_up(adder: Any, design: Design) -> Array:
+    """The product of a sparse matrix and a design, no block of which is copied."""
+    stored = np.empty((design.width, adder.shape[0])).T
+    for block, span in zip(design.blocks, design.spans, strict=True):
+        if isinstance(block, Ones):
+            stored[:, span.start] = adder @ np.ones(design.rows)
+        elif scipy.sparse.issparse(block):
+            stored[:, span] = (adder @ block).toarray()
+        elif block.flags.c_contiguous and block.dtype == float:
+            stored[:, span] = adder @ block
         else:
-            yield unfinished
-        yield sums[:-1]
-        unfinished, last = sums[-1:], codes[rows[-1]]
-    yield unfinished
+            for place, column in enumerate(block.T, span.start):
+                stored[:, place] = adder @ column
+    return stored[:, design.columns]
 
 
 def _streamed_sums(model: Model, table: Surveyed, cluster: Any, size: int) -> Array:
@@ -88,8 +111,9 @@ def _streamed_sums(model: Model, table: Surveyed, cluster: Any, size: int) -> Ar
 
 def _part_sums(model: Model, cluster: str, size: int, table: Table) -> tuple[list[Level], Array]:
     labels = table.column(cluster).labels  # type: ignore[union-attr]
-    blocks = _sums(model.predictors.jacobians(table), scored(model, table)[1], labels.codes, size)
-    return list(labels.present), np.vstack(list(blocks))
+    codes, present = pd.factorize(labels.codes)
+    blocks = _sums(model.predictors.jacobians(table), scored(model, table)[1], codes, size)
+    return [labels.levels[code] for code in present], np.vstack(list(blocks))
 
 
 def _codes(table: Table, cluster: Any) -> Array:
@@ -98,10 +122,9 @@ def _codes(table: Table, cluster: Any) -> Array:
     column = table.column(cluster) if isinstance(cluster, str) else as_column(name, cluster)
     if isinstance(column, Matrix):
         raise InputError(f"{name!r} must be one column, with a cluster's label for each row.")
-    if not isinstance(cluster, str) and np.asarray(cluster).dtype.kind in "iu":
-        codes = pd.factorize(np.ravel(cluster))[0]  # as floats, long identifiers would fall together
-    else:
-        codes = column.labels.codes
+    is_whole = not isinstance(cluster, str) and np.asarray(cluster).dtype.kind in "iu"
+    # As floats, long identifiers would fall together.
+    codes = pd.factorize(np.ravel(cluster))[0] if is_whole else column.labels.codes
     if len(codes) != table.rows:
         if table.positions is None or len(codes) != table.given_rows:
             raise InputError(
@@ -114,4 +137,4 @@ def _codes(table: Table, cluster: Any) -> Array:
             f"The cluster {name!r} is missing in {table.describe_row(int(np.argmax(codes < 0)))}. "
             "Fill it in, or leave such rows out of the fit."
         )
-    return pd.factorize(codes)[0]
+    return codes if np.bincount(codes).all() else pd.factorize(codes)[0]

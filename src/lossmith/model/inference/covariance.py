@@ -17,20 +17,28 @@ import pandas as pd
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
-from lossmith.hypotheses.designs.design import CHUNK_CELLS, CrossProduct, backend
+from lossmith.hypotheses.designs.design import CHUNK_CELLS, CrossProduct, backend, worth_threads
 from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.inference.clusters import cluster_meat
-from lossmith.model.inference.propagation import covariances, require_uncertainty
-from lossmith.model.inference.revisit import batch_jacobians, expansion, unchanged_training
+from lossmith.model.inference.propagation import Jacobians, covariances, require_uncertainty
+from lossmith.model.inference.revisit import (
+    batch_jacobians,
+    expansion,
+    noisy_training,
+    require_same_rows,
+    require_unchanged,
+    scored_batch,
+)
 from lossmith.model.inference.shrinkage import Shrunk
 from lossmith.model.kinks.corners import is_kinked
 from lossmith.model.kinks.information import sandwich_parts
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
 from lossmith.solvers.curvature import Curvature
+from lossmith.tables.batches import add
 from lossmith.tables.large.partitioned import Surveyed
 from lossmith.tables.table import Table
-from lossmith.threads import chunks, single_threaded_blas
+from lossmith.threads import chunks, over_spans, single_threaded_blas
 
 KINDS = ("observed", "robust", "HC0", "HC1", "HC3")
 
@@ -83,6 +91,7 @@ def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
     objective, meat = training.setup.objective, None
     bread, batches = _observed(model).covariance, objective.batches
     if is_kinked(objective, training.point):
+        require_same_rows(model, purpose, training)
         # The usual covariance is then a sandwich already, whose meat allows for the rows that lie on a kink.
         hessian, meat = sandwich_parts(objective, training.point, training.setup.pilot)
         bread = Curvature(hessian).inverse()
@@ -92,12 +101,13 @@ def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
     if cluster is None:
         if meat is None or kind == "HC3":
             work = functools.partial(_meat, objective.loss, training.point, bread if kind == "HC3" else None)
-            meat, alone = batches.total(work)
+            meat, alone, *sums = batches.total(work)
+            require_unchanged(model, purpose, *sums)
             if alone and not usual.undetermined.any():
                 _refuse_lone_row(training.setup.problem.table, alone[0])
         factor, method, degrees = count / (count - spent) if kind == "HC1" else 1, kind, usual.residual_degrees
     else:
-        meat, groups = cluster_meat(model, training, cluster)
+        meat, groups = cluster_meat(model, purpose, training, cluster)
         factor = groups / (groups - 1) * (count - 1) / (count - spent) if kind == "HC1" else 1
         method, degrees = f"{kind} over {groups:,} clusters", groups - 1
     covariance, undetermined = factor * bread @ meat @ bread, usual.undetermined
@@ -110,7 +120,7 @@ def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
 
 
 def _training(model: Model, purpose: str) -> Training:
-    training = unchanged_training(model, purpose)
+    training = noisy_training(model, purpose)
     if model.predictors.is_penalised and not isinstance(training, Shrunk):
         raise InputError(
             f"{purpose} is not offered beside re(), or for smooths under a loss with kinks. Use the default "
@@ -131,8 +141,7 @@ def _lost_part(bread: Array, undetermined: Array, meat: Array) -> Array:
 
 def _coefficients_spent(model: Model, bread: Array) -> float:
     """The p of n - p. A constant dispersion that the rest do not depend on, as in least squares, is not counted."""
-    errors = np.sqrt(np.abs(bread.diagonal()))
-    first = model.predictors.spans.get(0, slice(0))
+    errors, first = np.sqrt(np.abs(bread.diagonal())), model.predictors.spans.get(0, slice(0))
     idle = [
         span
         for k, span in model.predictors.spans.items()
@@ -143,15 +152,14 @@ def _coefficients_spent(model: Model, bread: Array) -> float:
     return (model.degrees_of_freedom if model.predictors.is_penalised else len(bread)) - len(idle)
 
 
-def _meat(loss: RowLoss, point: Array, bread: Array | None, batch: Batch) -> tuple[Array, list[int]]:
+def _meat(loss: RowLoss, point: Array, bread: Array | None, batch: Batch) -> tuple[Array, list[int], float, float]:
     """The sum of the outer products of the rows' scores, which given `bread` are first freed of their own pull.
 
-    With it comes the first row, if any, that alone settles a coefficient of the first predictor.
+    With it comes the first row, if any, that alone settles a coefficient of the first predictor, and then the loss
+    and its rounding.
     """
-    jacobians, (_, scores, curvatures) = (
-        batch_jacobians(loss, point, batch),
-        loss.by_row(point, 1 + (bread is not None), batch),
-    )
+    jacobians = batch_jacobians(loss, point, batch)
+    sums, scores, curvatures = scored_batch(loss, point, 1 if bread is None else 2, batch)
     weights, alone = 1.0 if batch.weights is None else batch.weights, []
     for k in scores if bread is not None else ():
         variances = np.abs(covariances(jacobians, np.asarray(bread), {k: 1.0})[k])
@@ -162,15 +170,24 @@ def _meat(loss: RowLoss, point: Array, bread: Array | None, batch: Batch) -> tup
         alone += np.flatnonzero((np.abs(leverages - 1) < 1e-7) & (k == 0))[:1].tolist()
         # Only beside other parameters, or at a boundary, can a curvature by row give a share of 1 or more.
         scores[k] = scores[k] / (1 - np.where(leverages < 1 - 1e-7, leverages, 0.5))
-    meat = np.zeros((len(point),) * 2)
+    work = functools.partial(_products, jacobians, scores, batch.weights, len(point), loss.compiled)
+    threaded = worth_threads(batch.rows, sum(design.cells_per_row for _, design in jacobians.values()))
+    return functools.reduce(add, over_spans(work, batch.rows, threaded)), alone, *sums
+
+
+def _products(
+    jacobians: Jacobians, scores: dict[int, Array], weights: Array | None, size: int, compiled: bool, span: slice
+) -> Array:
+    meat = np.zeros((size, size))
     for a, b in itertools.combinations_with_replacement(scores, 2):
         (left, first), (right, second) = jacobians[a], jacobians[b]
-        cross, products = CrossProduct(first, second), scores[a] * scores[b] / weights
-        for rows in chunks(slice(0, batch.rows), max(CHUNK_CELLS // (first.cells_per_row + 4), 256)):
-            cross.add(products[rows], rows, backend(loss.compiled))
+        cross = CrossProduct(first, second)
+        for rows in chunks(span, max(CHUNK_CELLS // (8 * first.cells_per_row + 8), 1_024)):
+            products = scores[a][rows] * scores[b][rows]
+            cross.add(products if weights is None else products / weights[rows], rows, backend(compiled))
         meat[left, right] = cross.matrix()
         meat[right, left] = meat[left, right].T
-    return meat, alone
+    return meat
 
 
 def _refuse_lone_row(table: Table, row: int) -> None:

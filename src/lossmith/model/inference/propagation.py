@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ import scipy.special
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.hypotheses.designs.design import CHUNK_CELLS, Design
+from lossmith.hypotheses.designs.design import CHUNK_CELLS, Design, Ones
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import Model, Uncertainty, spread
 from lossmith.tables.table import Table
@@ -48,21 +49,62 @@ def covariances(jacobians: Jacobians, covariance: Array, slopes: Mapping[int, Ar
     designs = {k: jacobians[k][1] for k in slopes}
     rows = next(iter(designs.values())).rows
     found = {k: np.empty(rows) for k in slopes}
-    size = max(CHUNK_CELLS // (1 + sum(design.size for design in designs.values())), 64)
+    if not all(design.blocks for design in designs.values()):  # slopes that are made on demand
+        for part in chunks(slice(0, rows), max(CHUNK_CELLS // (1 + len(covariance)), 64)):
+            made = {k: (jacobians[k][0], _made(design, part)) for k, design in designs.items()}
+            for k, values in covariances(made, covariance, {k: _of(slopes[k], part) for k in slopes}).items():
+                found[k][part] = values
+        return found
+    size = max(CHUNK_CELLS // (8 + 8 * sum(design.cells_per_row for design in designs.values())), 1_024)
+    stored = {(j, k): np.zeros((designs[j].width, designs[k].width)) for j in designs for k in designs}
+    for (j, k), matrix in stored.items():
+        matrix[designs[j].columns[:, None], designs[k].columns] = covariance[jacobians[j][0], jacobians[k][0]]
 
     def fill(span: slice) -> None:
         for part in chunks(span, size):
-            taken = {k: design.take(np.arange(part.start, part.stop)) for k, design in designs.items()}
-            for k, design in taken.items():
-                pulled = sum(
-                    np.broadcast_to(slopes[j], rows)[part, None]
-                    * (other @ covariance[jacobians[j][0], jacobians[k][0]])
-                    for j, other in taken.items()
+            for k, design in designs.items():
+                found[k][part] = sum(
+                    _between(other, stored[j, k], design, part) * _of(slopes[j], part) for j, other in designs.items()
                 )
-                found[k][part] = np.einsum("ij,ij->i", design.dense(), pulled)
 
-    over_spans(fill, rows, threaded=rows > 4 * size)
+    over_spans(fill, rows, threaded=rows > 16 * size)
     return found
+
+
+def _of(values: Any, rows: slice) -> Any:
+    return values[rows] if np.ndim(values) else values
+
+
+def _made(design: Design, rows: slice) -> Design:
+    dense = design.take(np.arange(rows.start, rows.stop)).dense()
+    return Design((dense,), np.arange(design.size), len(dense))
+
+
+def _between(left: Design, matrix: Array, right: Design, rows: slice) -> Array | float:
+    """The diagonal of left @ matrix @ right.T over some rows, for a matrix that follows the stored columns."""
+    total: Any = 0.0
+    for (a, down), (b, across) in itertools.product(*(zip(d.blocks, d.spans, strict=True) for d in (left, right))):
+        part = matrix[down, across]
+        if isinstance(a, Ones):
+            total = total + (part[0, 0] if isinstance(b, Ones) else b[rows] @ part[0])
+        elif isinstance(b, Ones):
+            total = total + a[rows] @ part[:, 0]
+        elif isinstance(b, np.ndarray):
+            total = total + np.einsum("ij,ij->i", a[rows] @ part, b[rows])
+        elif isinstance(a, np.ndarray):
+            total = total + np.einsum("ij,ij->i", a[rows], b[rows] @ part.T)
+        else:
+            total = total + _between_sparse(a[rows], part, b[rows])
+    return total
+
+
+def _between_sparse(left: Any, matrix: Array, right: Any) -> Array:
+    """Only the cells of the matrix that a row's entries pick are read, as a factor may have thousands of levels."""
+    owner = np.repeat(np.arange(left.shape[0]), np.diff(left.indptr))
+    beside = right[owner]
+    entry = np.repeat(np.arange(len(owner)), np.diff(beside.indptr))
+    terms = left.data[entry] * matrix[left.indices[entry], beside.indices] * beside.data
+    return np.bincount(owner[entry], terms, left.shape[0])
 
 
 def moved(distribution: Distribution, changes: Mapping[int, Array]) -> Distribution:

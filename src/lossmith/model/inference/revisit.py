@@ -46,23 +46,35 @@ def revisited(model: Model, purpose: str) -> Training:
             f"{purpose} does not hold for a fit with smooths, group effects or a ridge, which are shrunk. Use its "
             "standard errors and confidence_band, or write bs(x, df=5) for a spline without a penalty."
         )
-    return unchanged_training(model, purpose)
-
-
-def unchanged_training(model: Model, purpose: str) -> Training:
-    training = model.require_training(purpose)
-    if not math.isfinite(model.log_likelihood):
-        raise InputError(f"{purpose} needs some noise, and the residuals of this fit are all zero.")
-    objective = training.setup.objective
-    require_unchanged(
-        model, purpose, *objective.batches.total(functools.partial(_sums, objective.loss, training.point))
-    )
+    training = noisy_training(model, purpose)
+    require_same_rows(model, purpose, training)
     return training
 
 
+def noisy_training(model: Model, purpose: str) -> Training:
+    """The training rows, of which the caller has yet to see that they are unchanged."""
+    training = model.require_training(purpose)
+    if not math.isfinite(model.log_likelihood):
+        raise InputError(f"{purpose} needs some noise, and the residuals of this fit are all zero.")
+    return training
+
+
+def require_same_rows(model: Model, purpose: str, training: Training) -> None:
+    objective = training.setup.objective
+    sums = objective.batches.total(functools.partial(_sums, objective.loss, training.point))
+    require_unchanged(model, purpose, *sums)
+
+
 def _sums(loss: RowLoss, point: Array, batch: Batch) -> tuple[float, float]:
-    losses, scores, _ = loss.by_row(point, 1, batch)
-    return _loss_and_rounding(loss.likelihood, batch.data[0], losses, scores)
+    return scored_batch(loss, point, 1, batch)[0]
+
+
+def scored_batch(
+    loss: RowLoss, point: Array, order: int, batch: Batch
+) -> tuple[tuple[float, float], dict[int, Array], dict[tuple[int, int], Array]]:
+    """As `scored`, for rows of the objective; at the second `order`, with each row's curvatures too."""
+    losses, scores, curvatures = loss.by_row(point, order, batch)
+    return _loss_and_rounding(loss.likelihood, batch.data[0], losses, scores), scores, curvatures
 
 
 def _loss_and_rounding(

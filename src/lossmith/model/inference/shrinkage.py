@@ -16,3 +16,4 @@ class Shrunk(Training):
     """
 
     prior_share: Array
+    weight: float = 1.0

@@ -51,8 +51,12 @@ class Learner:
 def forward(layers: Any, x: Any, xp: Any) -> Any:
     """A network's outputs without the last biases, in NumPy or JAX."""
     for weights, biases in layers[:-1]:
-        x = x @ weights + biases
-        x = x * (0.5 + 0.5 * xp.tanh(0.5 * x))  # SiLU, in a form that cannot overflow
+        # SiLU is h (1 + tanh h) for h half its argument, which cannot overflow. NumPy does these steps in place.
+        half = x @ (0.5 * weights)
+        half += 0.5 * biases
+        x = xp.tanh(half)
+        x += 1
+        x *= half
     return x @ layers[-1][0]
 
 

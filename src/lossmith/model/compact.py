@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +35,7 @@ class CompactPass:
         self.capped = [k for k in capped if not kernel.constant[k]]
         self.pieces = []
         for rows in chunks(slice(0, batch.rows), NUMPY_CHUNK_ROWS):
-            lines = {k: batch.designs[slot].lines(rows) for k, slot in hypothesis.used.items()}
+            lines = {k: batch.designs[slot].lines[:, rows] for k, slot in hypothesis.used.items()}
             weights = None if batch.weights is None else batch.weights[rows]
             weighted = lines if weights is None else {k: weights * each for k, each in lines.items()}
             offset = None if batch.offset is None else batch.offset[rows]
@@ -46,7 +45,10 @@ class CompactPass:
 
     @np.errstate(all="ignore")
     def __call__(self, point: Array) -> tuple[float, Array, Array]:
-        return functools.reduce(add, [self._sums(point, *piece) for piece in self.pieces])
+        total = self._sums(point, *self.pieces[0])
+        for piece in self.pieces[1:]:
+            total = add(total, self._sums(point, *piece))
+        return total
 
     def _sums(
         self,
@@ -60,7 +62,7 @@ class CompactPass:
         kernel, spans = self.kernel, self.spans
         predictors: list[Any] = self.predictors.copy()
         for k, span in spans.items():
-            predictors[k] = point[span].sum() if kernel.constant[k] else point[span].dot(lines[k])
+            predictors[k] = np.add.reduce(point[span]) if kernel.constant[k] else point[span] @ lines[k]
         if offset is not None:
             predictors[0] = predictors[0] + offset
         for k in self.capped:
@@ -71,10 +73,10 @@ class CompactPass:
             np.zeros((self.size,) * 2 if kernel.order > 1 else 0),
         )
         for (k, span), slopes in zip(spans.items(), derivatives, strict=False):
-            gradient[span] = weighted[k].dot(slopes)
+            gradient[span] = weighted[k] @ slopes
         for (a, b), bends in zip(kernel.pairs, derivatives[len(spans) :], strict=True):
-            block = weighted[a].dot((lines[b] * bends).T)
+            block = weighted[a] @ (lines[b] * bends).T
             hessian[spans[a], spans[b]] = block
             if a != b:
                 hessian[spans[b], spans[a]] = block.T
-        return float(loss.sum() if weights is None else weights.dot(loss)), gradient, hessian
+        return float(np.add.reduce(loss) if weights is None else weights.dot(loss)), gradient, hessian

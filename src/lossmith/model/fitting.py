@@ -44,35 +44,41 @@ def fit_model(recipe: Recipe, table: Table) -> Model:
     way = way_of_fitting(recipe.methods)
     if way == "hypothesis" and isinstance(table, Partitioned):
         raise needs_memory("Training a network or boosted trees")
-    with progress(f"Fitting {recipe.family.name}"), contextlib.ExitStack() as limit:
-        limit.enter_context(single_threaded_blas())
-        problem = (prepare_curve if way == "start" else prepare)(recipe, table)
-        if _is_wide(problem):
-            limit.close()
-        return fit_problem(problem)
+    with progress(f"Fitting {recipe.family.name}"):
+        with single_threaded_blas():
+            problem = (prepare_curve if way == "start" else prepare)(recipe, table)
+            if not _is_wide(problem, way):
+                return _fit(problem, way)
+        return _fit(problem, way)
 
 
 def fit_problem(problem: Problem) -> Model:
-    with contextlib.nullcontext() if _is_wide(problem) else single_threaded_blas():
-        _refuse_constant_response(problem)
-        refuse_one_sided(problem)
-        match way_of_fitting(problem.recipe.methods):
-            case "hypothesis":
-                return fit_flexible(problem)
-            case "start":
-                return fit_curve_problem(problem)
-            case "solver":
-                return fit_by_descent(problem)
-            case "penalty":
-                return fit_penalised(problem)
-            case "firth":
-                return fit_firth(set_up(problem))
-        return fit_smooths(problem) if problem.has_smooths else _by_likelihood_alone(set_up(problem))
+    way = way_of_fitting(problem.recipe.methods)
+    with contextlib.nullcontext() if _is_wide(problem, way) else single_threaded_blas():
+        return _fit(problem, way)
 
 
-def _is_wide(problem: Problem) -> bool:
-    size = sum(len(encoder.plain.names) for encoder in problem.encoders)
-    return size >= _THREADED_BLAS_FROM and way_of_fitting(problem.recipe.methods) != "penalty"
+def _fit(problem: Problem, way: str | None) -> Model:
+    _refuse_constant_response(problem)
+    refuse_one_sided(problem)
+    match way:
+        case "hypothesis":
+            return fit_flexible(problem)
+        case "start":
+            return fit_curve_problem(problem)
+        case "solver":
+            return fit_by_descent(problem)
+        case "penalty":
+            return fit_penalised(problem)
+        case "firth":
+            return fit_firth(set_up(problem))
+    return fit_smooths(problem) if problem.has_smooths else _by_likelihood_alone(set_up(problem))
+
+
+def _is_wide(problem: Problem, way: str | None) -> bool:
+    if sum([design.size for design in problem.batches.first.designs]) < _THREADED_BLAS_FROM or way == "penalty":
+        return False
+    return sum(len(encoder.plain.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
 
 
 def _by_likelihood_alone(setup: Setup) -> Model:

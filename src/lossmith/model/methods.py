@@ -22,6 +22,8 @@ _WAYS = {
 
 def way_of_fitting(methods: Mapping[str, Any]) -> str | None:
     """The option that decides how to fit, or "firth", or None for the usual way. Misfits are refused."""
+    if not methods:
+        return None
     seed = methods.get("seed", 0)
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or int(seed) < 0:
         raise InputError(f"seed must be a whole number from 0, and is {seed!r:.60}.")

@@ -75,5 +75,11 @@ class Batches(Generic[B]):
 def spread_sample(rows: int, stride: int) -> Array:
     """One position at random from every `stride`, so that sorted rows are sampled evenly."""
     starts = np.arange(0, rows, stride)
-    chosen = starts + np.random.default_rng(0).integers(stride, size=len(starts))
+    chosen = starts + (np.resize(_uniform(), len(starts)) * stride).astype(np.intp)
     return chosen[chosen < rows]
+
+
+@functools.cache
+def _uniform() -> Array:
+    # Making a generator takes longer than using it. The count is prime, so as not to fall in step with any rows.
+    return np.random.default_rng(0).random(10_007)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -60,6 +60,14 @@ class Design:
     blocks: tuple[Any, ...]
     columns: Array
     rows: int
+    spans: list[slice] = field(init=False)
+    width: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        spans, width = [], 0
+        for block in self.blocks:
+            spans.append(slice(width, width := width + block.shape[1]))
+        vars(self).update(spans=spans, width=width)
 
     @staticmethod
     def intercept(rows: int) -> Design:
@@ -69,15 +77,6 @@ class Design:
     @property
     def size(self) -> int:
         return len(self.columns)
-
-    @cached_property
-    def spans(self) -> list[slice]:
-        ends = itertools.accumulate((block.shape[1] for block in self.blocks), initial=0)
-        return [slice(*pair) for pair in itertools.pairwise(ends)]
-
-    @cached_property
-    def width(self) -> int:
-        return sum(block.shape[1] for block in self.blocks)
 
     @cached_property
     def cells_per_row(self) -> int:
@@ -106,22 +105,26 @@ class Design:
             width += blocks[-1].shape[1]
         return Design(tuple(blocks), columns, self.rows)
 
-    def lines(self, rows: slice) -> Array:
-        """These rows as a new dense matrix with a line for each of the model's columns."""
-        stored = np.empty((self.width, rows.stop - rows.start))
-        for block, span in zip(self.blocks, self.spans, strict=True):
-            part = 1 if isinstance(block, Ones) else products.part(block, rows).T
-            stored[span] = part if isinstance(part, int | np.ndarray) else part.toarray()
-        return stored if self.columns.tolist() == list(range(len(stored))) else stored[self.columns]
-
     def dense(self) -> Array:
-        """The whole matrix, for small designs."""
-        return self.lines(slice(0, self.rows)).T
+        """The whole matrix in Fortran order, for small designs."""
+        stored = np.empty((self.width, self.rows))
+        for block, span in zip(self.blocks, self.spans, strict=True):
+            stored[span] = (
+                1 if isinstance(block, Ones) else (block if isinstance(block, np.ndarray) else block.toarray()).T
+            )
+        return (stored if self.columns.tolist() == list(range(len(stored))) else stored[self.columns]).T
+
+    @cached_property
+    def lines(self) -> Array:
+        """The transpose of `dense`, kept, and not to be written to."""
+        return self.dense().T
 
     def compacted(self) -> Design:
         if self.is_constant or self.rows * self.width > _COMPACT_CELLS:
             return self
-        return Design((self.dense(),), np.arange(self.size), self.rows)
+        compact = Design((self.lines.T,), np.arange(self.size), self.rows)
+        vars(compact)["lines"] = self.lines
+        return compact
 
     def stored(self, coefficients: Array) -> Array:
         """Coefficients in the places of the stored columns."""
@@ -173,11 +176,14 @@ class CrossProduct:
             (i, j): np.zeros((a.shape[1], b.shape[1])) for (i, a), (j, b) in pairs if left is not right or i <= j
         }
 
-    def add(self, weights: Array, rows: slice, using: Any) -> None:
+    def add(self, weights: Array, rows: slice, using: Any, unweighted: bool = False) -> None:
+        """`unweighted` promises that the weights are all 1."""
         for (i, j), out in self.sums.items():
             a, b = self.left.blocks[i], self.right.blocks[j]
             if isinstance(a, Ones) or isinstance(b, Ones):
                 _add_transposed(b if isinstance(a, Ones) else a, rows, weights, out.reshape(-1), using)
+            elif unweighted and using is products and isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+                out += a[rows].T.astype(float, copy=False) @ b[rows]
             else:
                 using.add_cross(a, b, rows, weights, out)
 
@@ -202,13 +208,13 @@ def normal_equations(
 ) -> tuple[float, Array, Array | None]:
     """r' W r, X' W r and, if asked, X' W X, in one pass, for the residuals r = target - X coefficients."""
     if design.rows * design.width <= _FEW_CELLS:
-        lines = design.lines(slice(0, design.rows))
+        lines = design.lines
         weighted = lines if weights is None else weights * lines
-        products_ = weighted.dot(lines.T) if gram else None
+        cross = weighted.dot(lines.T) if gram else None
         if target is None:
-            return 0.0, np.zeros(design.size), products_
+            return 0.0, np.zeros(design.size), cross
         left = target if coefficients is None else target - coefficients.dot(lines)
-        return float(left.dot(left if weights is None else weights * left)), weighted.dot(left), products_
+        return float(left.dot(left if weights is None else weights * left)), weighted.dot(left), cross
     using = backend(compiled)
     size = max(CHUNK_CELLS // (design.cells_per_row + 4), 256)
     stored = None if coefficients is None else design.stored(-coefficients)
@@ -230,7 +236,7 @@ def normal_equations(
                 squares += float(weighted @ r)
                 design.add_transposed(weighted, rows, moments, using)
             if cross is not None:
-                cross.add(w, rows, using)
+                cross.add(w, rows, using, unweighted=weights is None)
         return squares, moments[design.columns], None if cross is None else cross.matrix()
 
     return functools.reduce(add, over_spans(sweep, design.rows, worth_threads(design.rows, design.cells_per_row)))

@@ -21,22 +21,22 @@ class Levels(scipy.sparse.csr_array):
     """A CSR block whose every row has one entry, of 1. Its cross product with itself is diagonal."""
 
 
-def part(block: Any, rows: slice) -> Any:
+def _part(block: Any, rows: slice) -> Any:
     return block if rows.stop - rows.start == block.shape[0] else block[rows]
 
 
 def add_product(block: Any, rows: slice, coefficients: Array, out: Array) -> None:
-    out += part(block, rows) @ coefficients
+    out += _part(block, rows) @ coefficients
 
 
 def add_transposed(block: Any, rows: slice, vector: Array, out: Array) -> None:
-    out += vector @ part(block, rows)
+    out += vector @ _part(block, rows)
 
 
 def add_cross(left: Any, right: Any, rows: slice, weights: Array, out: Array) -> None:
     if left is right and isinstance(left, np.ndarray) and len(out) >= SYMMETRIC_FROM_COLUMNS and weights.min() >= 0:
-        scaled = part(left, rows) * np.sqrt(weights)[:, None]
+        scaled = _part(left, rows) * np.sqrt(weights)[:, None]
         out += scaled.T @ scaled
         return
-    cross = (part(left, rows).T * weights) @ part(right, rows)
+    cross = (_part(left, rows).T * weights) @ _part(right, rows)
     out += cross if isinstance(cross, np.ndarray) else cross.toarray()

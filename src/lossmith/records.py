@@ -21,6 +21,15 @@ def _fields_only(self: Any) -> dict[str, Any]:
     return {field.name: getattr(self, field.name) for field in saved_fields(self)}
 
 
+def _remembered(hash_of: Callable[[Any], int]) -> Callable[[Any], int]:
+    # Families are the keys of many caches, and hashing all their text again would slow every small fit.
+    def remembered(self: Any) -> int:
+        known = vars(self)
+        return known["_hash"] if "_hash" in known else known.setdefault("_hash", hash_of(self))
+
+    return remembered
+
+
 def transient() -> Any:
     """A field that is None in a record that was loaded or unpickled."""
     return dataclasses.field(default=None, compare=False, repr=False, metadata={"transient": True})
@@ -37,6 +46,7 @@ def record(tag: str) -> Callable[[type[T]], type[T]]:
     def register(cls: type[T]) -> type[T]:
         cls.__getstate__ = _fields_only  # type: ignore[method-assign]
         RECORDS[tag] = dataclasses.dataclass(frozen=True)(cls)
+        cls.__hash__ = _remembered(cls.__hash__)  # type: ignore[method-assign, assignment]
         return cls
 
     return register

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -79,9 +79,18 @@ def over_spans(work: Callable[[slice], T], rows: int, threaded: bool = True) -> 
     if count <= 1:
         return [work(slice(0, rows))]
     spans = [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
-    with single_threaded_blas(), ThreadPoolExecutor(count - 1) as pool:
-        others = [pool.submit(work, span) for span in spans[1:]]
-        return [work(spans[0]), *(other.result() for other in others)]
+    with single_threaded_blas():
+        others = [_pool(os.getpid()).submit(work, span) for span in spans[1:]]
+        try:
+            return [work(spans[0]), *(other.result() for other in others)]
+        finally:
+            wait(others)
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads. They start on need, so work within work never waits."""
+    return ThreadPoolExecutor(4096, thread_name_prefix="lossmith")
 
 
 def chunks(span: slice, size: int) -> Iterator[slice]:

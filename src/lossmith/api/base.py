@@ -32,7 +32,7 @@ class FitBase:
         """
         model, added = self.model, self._added(new, given)
         if new is None:
-            table = model.require_training("Leaving out the new rows").setup.problem.table
+            table = (model.training or model.require_training("Leaving out the new rows")).setup.problem.table
         elif given_name("X") in model.predictors.columns and not isinstance(new, Table):
             table = as_table({given_name("X"): self._matrix("X", new)})
         elif not model.predictors.columns and is_bare(new):

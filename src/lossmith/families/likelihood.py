@@ -73,12 +73,12 @@ class Likelihood:
             k for k in self.free if self.link_names[k] == "log" and parameters[k].option != parameters[0].option
         )
 
-    @property
+    @cached_property
     def loss(self) -> sympy.Expr:
         """The negative log-density of a row."""
         return self.composed(-self.family.log_density)
 
-    @property
+    @cached_property
     def feasible(self) -> sympy.Basic:
         """That every parameter lies in its domain, for links that can leave it."""
         parts = zip(self.family.parameters, self.links, self.predictors, self.fixed, strict=True)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse
 
-from lossmith.arrays import Array
+from lossmith.arrays import Array, Sparse
 from lossmith.hypotheses.designs.conditioning import Basis
 from lossmith.hypotheses.designs.design import CrossProduct, Design, backend
 from lossmith.hypotheses.formulas.encoder import Encoder
@@ -49,6 +50,16 @@ class LinearPredictors(Predictors):
     def expand(self, k: int, rows: Array) -> Array:
         basis = self.bases[self._slot(k)]
         return basis.expand(rows)[basis.kept]
+
+    def variances(self, k: int, covariance: Array) -> Array:
+        """The variance of each named coefficient of predictor k, from the covariance of all the solver's."""
+        basis, own = self.bases[self._slot(k)], covariance[self.spans[k], self.spans[k]]
+        if not len(basis.replaced):
+            return own.diagonal()
+        mixes, is_plain = basis.combinations[basis.kept], ~np.isin(np.arange(len(own)), basis.replaced)
+        across = own[:, basis.replaced]
+        plain = own.diagonal() + 2 * (mixes * across).sum(axis=1)
+        return is_plain * plain + (mixes @ across[basis.replaced] * mixes).sum(axis=1)
 
     def predict(self, table: Table) -> dict[int, Array]:
         designs = [encoder.design(table) for encoder in self.encoders]
@@ -91,6 +102,11 @@ class Linear:
     @cached_property
     def size(self) -> int:
         return sum(span.stop - span.start for span in self.spans.values())
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        """Whether a Gram matrix is sparse, in which case so is the Hessian."""
+        return Sparse in map(type, self.grams)
 
     def constant(self, designs: Sequence[Design]) -> dict[int, bool]:
         """Whether each free predictor is the same in every row."""
@@ -144,9 +160,22 @@ class LinearSweep:
         return np.concatenate([np.zeros(0), *(self.gradients[k][d.columns] for k, d in self.designs.items())])
 
     def hessian(self) -> Array:
+        if self.hypothesis.is_sparse:
+            return self._sparse_hessian()
         hessian = np.zeros((self.hypothesis.size,) * 2)
         self.fill_hessian(hessian)
         return hessian
+
+    def _sparse_hessian(self) -> Array:
+        blocks = {pair: scipy.sparse.csr_array(cross.matrix(sparse=True)) for pair, cross in self.crosses.items()}
+        blocks |= {(b, a): block.T for (a, b), block in blocks.items() if a != b}
+        if len(self.designs) == len(blocks) == 1:
+            return blocks.popitem()[1]
+        grid = [
+            [blocks.get((a, b), scipy.sparse.csr_array((left.size, right.size))) for b, right in self.designs.items()]
+            for a, left in self.designs.items()
+        ]
+        return scipy.sparse.block_array(grid, format="csr")
 
     def fill_hessian(self, hessian: Array) -> None:
         spans = self.hypothesis.spans

@@ -35,9 +35,11 @@ def with_runaways(setup: Setup, solution: Solution) -> Solution:
     if not applies or solution.stop is not Stop.CONVERGED or curvature is None:
         return solution
     span, sizes = setup.hypothesis.spans[0], setup.hypothesis.grams[setup.hypothesis.used[0]].diagonal()
-    bends, step = np.abs(curvature.hessian.diagonal()[span]), np.zeros_like(solution.point)
+    bends, step = np.abs(curvature.hessian.diagonal()[span]), np.zeros(len(solution.point))
     by_row = bends / (objective.weight * sizes)
-    suspects = np.flatnonzero(by_row < max(_UNBENT, 0.01 * by_row.max(initial=0)))
+    suspects = (by_row < max(_UNBENT, 0.01 * by_row.max(initial=0))).nonzero()[0]
+    if not len(suspects):
+        return solution
     for j in sorted(suspects, key=by_row.__getitem__)[:_MOST_SUSPECTS]:
         # From a true optimum, three standard errors would cost 4.5.
         trial = np.zeros_like(step)
@@ -62,9 +64,7 @@ def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
     assert solution.curvature is not None
     flat = solution.curvature.flat()
     if notes:  # whatever only the rows at the boundary could inform has lost its information too
-        errors = np.sqrt(
-            solution.curvature.inverse().diagonal() * min(setup.objective.weight / setup.objective.rows, 1)
-        )
+        errors = np.sqrt(solution.curvature.variances() * min(setup.objective.weight / setup.objective.rows, 1))
         for k, span in setup.hypothesis.spans.items():
             flat[span] |= setup.problem.likelihood.unit_free[k] & (_movement(setup, k, errors) > 300)
     elif flat.any():
@@ -126,8 +126,13 @@ def _movement(setup: Setup, k: int, change: Array) -> Array:
     if not len(gram):
         return np.zeros(0)
     has_intercept = _names(setup, k)[0] == "Intercept"
-    spread = np.sqrt(np.abs(gram.diagonal() - has_intercept * gram[0] ** 2))
+    spread = np.sqrt(np.abs(gram.diagonal() - has_intercept * _means(gram) ** 2))
     return np.abs(change[setup.hypothesis.spans[k]]) * np.where(_is_marker(setup, k), 1, spread)
+
+
+def _means(gram: Array) -> Array:
+    """The first line of a dense or sparse Gram matrix: with an intercept, the mean of each column."""
+    return gram @ np.eye(1, len(gram))[0]
 
 
 def _run_off(setup: Setup, k: int, step: Array, least: float) -> Array:
@@ -156,7 +161,7 @@ def _is_marker(setup: Setup, k: int) -> Array:
     gram, is_level = setup.hypothesis.grams[slot], setup.hypothesis.is_level[slot]
     if not len(gram):
         return is_level
-    return is_level | (is_level[0] & np.isclose(gram.diagonal(), gram[0], rtol=1e-12, atol=0))
+    return is_level | (is_level[0] & np.isclose(gram.diagonal(), _means(gram), rtol=1e-12, atol=0))
 
 
 def _refuse_separation(setup: Setup, k: int, movement: Array, solution: Solution) -> None:

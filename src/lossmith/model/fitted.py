@@ -131,7 +131,13 @@ class Model:
             raise InputError(
                 f"{purpose} needs the training rows, which a saved or pickled fit does not keep. Fit it again."
             )
-        return self.training
+        return self._dense_training
+
+    @cached_property
+    def _dense_training(self) -> Training:
+        assert self.training is not None
+        setup = self.training.setup
+        return Training(setup.densified(), self.training.point) if setup.hypothesis.is_sparse else self.training
 
     def by_parameter(self, values: dict[int, Array]) -> ByParameter:
         """One array per free predictor, keyed by the parameter's name and then by the coefficient's."""
@@ -150,9 +156,10 @@ class Model:
     def std_errors(self, covariance: Array) -> ByParameter:
         """Standard errors from a covariance of the solver's coefficients. NaN for those at a boundary."""
         assert self.uncertainty is not None
+        assert isinstance(self.predictors, LinearPredictors)
         errors = {}
         for k, span in self.predictors.spans.items():
-            variances = self.predictors.expand(k, self.predictors.expand(k, covariance[span, span]).T).diagonal()
+            variances = self.predictors.variances(k, covariance)
             errors[k] = np.where(self.uncertainty.undetermined[span], np.nan, np.sqrt(np.abs(variances)))
         return self.by_parameter(errors)
 

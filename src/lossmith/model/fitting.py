@@ -18,6 +18,7 @@ from lossmith.model.descent_fitting import fit_by_descent
 from lossmith.model.diagnosis import with_runaways
 from lossmith.model.fitted import Model
 from lossmith.model.flexible.fitting import fit_flexible
+from lossmith.model.kinks.probe import switches_of
 from lossmith.model.location import by_least_squares
 from lossmith.model.methods import way_of_fitting
 from lossmith.model.mixtures.fitting import fit_mixture
@@ -27,7 +28,7 @@ from lossmith.model.penalties.fitting import fit_penalised
 from lossmith.model.problem import Batch, Problem, prepare
 from lossmith.model.progress import progress
 from lossmith.model.recipe import Recipe
-from lossmith.model.setup import Setup, set_up
+from lossmith.model.setup import set_up
 from lossmith.model.smooths.fitting import fit_smooths
 from lossmith.model.starts.values import start_values
 from lossmith.tables.large.partitioned import Partitioned
@@ -72,7 +73,7 @@ def _fit(problem: Problem, way: str | None) -> Model:
             return fit_penalised(problem)
         case "firth":
             return fit_firth(set_up(problem))
-    return fit_smooths(problem) if problem.has_smooths else _by_likelihood_alone(set_up(problem))
+    return fit_smooths(problem) if problem.has_smooths else _by_likelihood_alone(problem)
 
 
 def _is_wide(problem: Problem, way: str | None) -> bool:
@@ -81,10 +82,11 @@ def _is_wide(problem: Problem, way: str | None) -> bool:
     return sum(len(encoder.plain.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
 
 
-def _by_likelihood_alone(setup: Setup) -> Model:
-    if isinstance(underlying(setup.problem.family), Mixture):
-        return fit_mixture(setup)
-    settled = by_least_squares(setup)
+def _by_likelihood_alone(problem: Problem) -> Model:
+    if isinstance(underlying(problem.family), Mixture):
+        return fit_mixture(set_up(problem))
+    by_newton_alone = len(problem.inputs.labels) == 1 and not switches_of(problem.likelihood)
+    settled = by_least_squares(set_up(problem, may_be_sparse=by_newton_alone))
     if isinstance(settled, Model):
         return settled
     start = start_values(settled.pilot)

@@ -6,15 +6,17 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from lossmith.arrays import Array
+from lossmith.arrays import Array, Sparse
 from lossmith.hypotheses.designs.design import normal_equations
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
 from lossmith.model.setup import Setup
 from lossmith.solvers.curvature import Curvature
+from lossmith.solvers.elimination import factorised
 
 _EPS = float(np.finfo(float).eps)
 # Doubled precision costs some thirty NumPy operations a cell, so it is kept for tables that can afford it.
@@ -44,17 +46,18 @@ def response(batch: Batch) -> Array:
 
 def regress(objective: LikelihoodObjective, slot: int, target: Target, start: Array | None = None) -> Regression:
     """Regress `target` on a design. From a good `start` this reads the rows once."""
+    compiled, sparse = objective.loss.compiled, isinstance(objective.loss.hypothesis.grams[slot], Sparse)
 
     def sums(point: Array | None, gram: bool) -> tuple[float, Array, Array | None]:
         return objective.batches.total(
             lambda b: normal_equations(
-                b.designs[slot], b.weights, target(b), point, gram=gram, compiled=objective.loss.compiled
+                b.designs[slot], b.weights, target(b), point, gram=gram, compiled=compiled, sparse=sparse
             )
         )
 
     squares, moments, gram = sums(start, True)
     assert gram is not None
-    curvature, point = Curvature(gram), np.zeros(len(gram)) if start is None else start
+    curvature, point = factorised(gram), np.zeros(len(moments)) if start is None else start
     for _ in range(4):
         step = curvature.solve(moments)
         point, gain = point + step, float(step @ moments)
@@ -84,7 +87,7 @@ def solve(setup: Setup) -> LeastSquares:
     if len(basis.replaced):
         norms = setup.problem.batches.total(lambda batch: _squared_norms(batch, slot, objective.loss.compiled))
         magnitude = float(np.abs(values) @ np.sqrt(norms))
-    errors = _EPS * (magnitude + math.sqrt(squares)) * np.sqrt(found.curvature.inverse().diagonal())
+    errors = _EPS * (magnitude + math.sqrt(squares)) * np.sqrt(found.curvature.variances())
     doubtful = len(basis.replaced) or (errors > 1e-12 * np.abs(found.point)).any() or squares < (1e-5 * magnitude) ** 2
     if doubtful and objective.rows * basis.size <= _EXACT_CELLS:
         values, squares = _refined(setup, slot, found, values)
@@ -92,8 +95,11 @@ def solve(setup: Setup) -> LeastSquares:
 
 
 def _squared_norms(batch: Batch, slot: int, compiled: bool) -> Array:
-    gram = normal_equations(batch.designs[slot], batch.weights, None, None, gram=True, compiled=compiled)[2]
-    return np.asarray(gram).diagonal()
+    design = batch.designs[slot]
+    sums: Any = normal_equations(
+        design, batch.weights, None, None, gram=True, compiled=compiled, sparse=design.has_levels
+    )
+    return sums[2].diagonal()
 
 
 def _refined(setup: Setup, slot: int, found: Regression, values: Array) -> tuple[Array, float]:

@@ -51,7 +51,7 @@ def _gaussian_fit(setup: Setup, solved: least_squares.LeastSquares) -> Model:
     curvature = dict(zip(kernel.pairs, sheet.hessian[:, 0], strict=True))
     point = np.append(solved.regression.point, sheet.predictors[1])
     covariance = np.zeros((len(point), len(point)))
-    covariance[:-1, :-1] = solved.regression.curvature.inverse() / curvature[0, 0]
+    np.divide(solved.regression.curvature.inverse(), curvature[0, 0], out=covariance[:-1, :-1])
     covariance[-1, -1] = 1 / (weight * curvature[1, 1])
     uncertainty = usual_uncertainty(setup, covariance, np.zeros(len(point), dtype=bool))
     return _with_values(assemble(setup, point, [weight * float(sheet.loss[0])], uncertainty), solved.values)

@@ -55,7 +55,10 @@ class RowLoss:
 
     def passes(self, batches: Batches[Batch], order: int) -> Callable[[Array], tuple[float, Array, Array]]:
         """The function from coefficients to the `sums` over all batches."""
-        batch, is_plain = batches.first, type(self) is RowLoss and type(self.hypothesis) is Linear
+        batch, is_plain = (
+            batches.first,
+            type(self) is RowLoss and type(self.hypothesis) is Linear and not self.hypothesis.is_sparse,
+        )
         if is_plain and 0 < batch.rows == batches.rows and not self.compiled and all(d.is_small for d in batch.designs):
             return CompactPass(self.kernel(batch, order), self.hypothesis, self.held, self.likelihood.capped, batch)
         return lambda point: batches.total(functools.partial(self.sums, point, order))

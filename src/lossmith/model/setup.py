@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lossmith.arrays import Array
+from lossmith.arrays import Array, Sparse
 from lossmith.errors import InputError, listed
 from lossmith.hypotheses.designs.conditioning import Basis, condition, is_well_conditioned
 from lossmith.hypotheses.designs.design import normal_equations
 from lossmith.hypotheses.formulas.encoder import MAX_COEFFICIENTS
 from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.kernels.kernel import COMPILED_FROM_ROWS
+from lossmith.model.levels import condition_levels, is_well_determined
 from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.problem import Batch, Problem
 from lossmith.tables.batches import Batches
@@ -41,6 +42,14 @@ class Setup:
     def hypothesis(self) -> Linear:
         return self.objective.loss.hypothesis
 
+    def densified(self) -> Setup:
+        """This setup with dense Gram matrices and Hessians, as all but the plainest fit expects."""
+        grams = tuple(gram.toarray() if isinstance(gram, Sparse) else gram for gram in self.hypothesis.grams)
+        loss = dataclasses.replace(self.objective.loss, hypothesis=dataclasses.replace(self.hypothesis, grams=grams))
+        objective = LikelihoodObjective(loss, self.objective.batches)
+        pilot = objective if self.pilot is self.objective else LikelihoodObjective(loss, self.pilot.batches)
+        return dataclasses.replace(self, objective=objective, pilot=pilot)
+
     def predictors(self, point: Array) -> LinearPredictors:
         spans, slots = self.hypothesis.spans, self.problem.slots
         whole = self.origin + point
@@ -48,55 +57,65 @@ class Setup:
         return LinearPredictors(self.problem.encoders, self.bases, slots, tuple(values))
 
 
-def set_up(problem: Problem) -> Setup:
-    batches, encoders = problem.batches, problem.encoders
+def set_up(problem: Problem, may_be_sparse: bool = False) -> Setup:
+    batches, is_level = problem.batches, [encoder.is_level for encoder in problem.encoders]
     problem.refuse_smooths()
-    size = sum(len(encoders[slot].names) for slot in problem.slots if slot is not None)
+    size = sum([len(is_level[slot]) for slot in problem.slots if slot is not None])
     if size > MAX_COEFFICIENTS:
         raise InputError(f"The model has {size:,} coefficients; the limit is {MAX_COEFFICIENTS:,}. Use fewer terms.")
     compiled = batches.rows >= COMPILED_FROM_ROWS
+    sparse = [may_be_sparse and design.has_levels for design in batches.first.designs]
     wanted = max(batches.rows // 128, _PILOT_ROWS, PILOT_ROWS_PER_COEFFICIENT * size)
     # A sample in which every column is well represented vouches for all rows, which then need no pass.
-    bases = tuple(Basis.unchanged(len(encoder.names)) for encoder in encoders)
-    pilot, grams = _pilot(batches, wanted, [encoder.is_level for encoder in encoders], compiled)
+    bases = [Basis.unchanged(len(marks)) for marks in is_level]
+    pilot, grams = _pilot(batches, wanted, is_level, compiled, sparse)
     if pilot is batches:
-        found = [
-            condition(functools.partial(mean_gram, batches, j, compiled), e.is_level) for j, e in enumerate(encoders)
-        ]
-        bases, grams = tuple(basis for basis, _ in found), [gram for _, gram in found]
-        batches = batches.map(functools.partial(in_bases, bases))
-        pilot, _ = _pilot(batches, wanted, [e.is_level[b.kept] for e, b in zip(encoders, bases, strict=True)], compiled)
-    is_level = tuple(encoder.is_level[basis.kept] for encoder, basis in zip(encoders, bases, strict=True))
-    loss = RowLoss(problem.likelihood, problem.held, Linear(problem.slots, tuple(grams), is_level), compiled)
+        grams = []
+        for j, marks in enumerate(is_level):
+            gram_in = functools.partial(mean_gram, batches, j, compiled, sparse=sparse[j])
+            bases[j], gram = condition_levels(gram_in, marks, batches, j) if sparse[j] else condition(gram_in, marks)
+            grams.append(gram)
+        if any(basis.changes for basis in bases):
+            is_level = [marks[basis.kept] for marks, basis in zip(is_level, bases, strict=True)]
+            batches = batches.map(functools.partial(in_bases, tuple(bases)))
+            pilot, _ = _pilot(batches, wanted, is_level, compiled, sparse)
+    loss = RowLoss(problem.likelihood, problem.held, Linear(problem.slots, tuple(grams), tuple(is_level)), compiled)
     objective = LikelihoodObjective(loss, batches)
     small = objective if pilot is batches else LikelihoodObjective(loss, pilot)
-    return Setup(problem, bases, objective, small, np.zeros(objective.size), _dropped(problem, bases))
+    return Setup(problem, tuple(bases), objective, small, np.zeros(objective.size), _dropped(problem, bases))
 
 
 def _pilot(
-    batches: Batches[Batch], wanted: int, is_level: list[Array], compiled: bool
+    batches: Batches[Batch], wanted: int, is_level: list[Array], compiled: bool, sparse: list[bool]
 ) -> tuple[Batches[Batch], list[Array]]:
     """A sample that represents every column, with its Gram matrices; failing that, all the rows."""
     if 4 * wanted > batches.rows:
         return batches, []
     sample = batches.sample(wanted)
-    grams = [mean_gram(sample, j, compiled, Basis.unchanged(len(marks))) for j, marks in enumerate(is_level)]
+    grams = [mean_gram(sample, j, compiled, sparse=each) for j, each in enumerate(sparse)]
     return (sample, grams) if all(map(functools.partial(_represents, sample.rows), grams, is_level)) else (batches, [])
 
 
-def mean_gram(batches: Batches[Batch], index: int, compiled: bool, basis: Basis) -> Array:
+def mean_gram(
+    batches: Batches[Batch], index: int, compiled: bool, basis: Basis | None = None, sparse: bool = False
+) -> Array:
     def sums(batch: Batch) -> tuple[Array | None, float]:
-        design = basis.apply(batch.designs[index]).compacted()
+        design = batch.designs[index] if basis is None else basis.apply(batch.designs[index])
         with np.errstate(all="ignore"):
-            return normal_equations(design, batch.weights, None, None, gram=True, compiled=compiled)[2], batch.weight
+            found = normal_equations(design, batch.weights, None, None, gram=True, compiled=compiled, sparse=sparse)
+        return found[2], batch.weight
 
     gram, weight = batches.total(sums)
-    return np.asarray(gram) / weight
+    return Sparse(gram) / weight if sparse else np.asarray(gram) / weight
 
 
 def _represents(rows: int, gram: Array, is_level: Array) -> bool:
-    counts = rows * gram.diagonal()[is_level]
-    return not len(gram) or (is_well_conditioned(gram) and bool((counts >= _PILOT_ROWS_PER_LEVEL).all()))
+    if not (rows * gram.diagonal()[is_level] >= _PILOT_ROWS_PER_LEVEL).all():
+        return False
+    if not isinstance(gram, Sparse):
+        return not len(gram) or is_well_conditioned(gram)
+    others = np.flatnonzero(~is_level | (np.arange(len(gram)) == 0))
+    return is_well_conditioned(gram[others][:, others].toarray()) and is_well_determined(gram)
 
 
 def in_bases(bases: tuple[Basis, ...], batch: Batch) -> Batch:
@@ -104,7 +123,7 @@ def in_bases(bases: tuple[Basis, ...], batch: Batch) -> Batch:
     return dataclasses.replace(batch, designs=designs)
 
 
-def _dropped(problem: Problem, bases: tuple[Basis, ...]) -> tuple[str, ...]:
+def _dropped(problem: Problem, bases: list[Basis]) -> tuple[str, ...]:
     notes = []
     for slot, (encoder, basis) in enumerate(zip(problem.encoders, bases, strict=True)):
         if len(basis.kept) < basis.size:

@@ -51,11 +51,11 @@ def unbent(squares: Array) -> Array:
 class Arrow(Curvature):
     """The groups are eliminated, and what is inherited describes the curvature left to the shared coefficients."""
 
-    def __init__(self, hessian: Array, runs: int) -> None:
+    def __init__(self, hessian: Array, runs: int, sizes: Array | None = None) -> None:
         square, border, own = parts(hessian, runs)
         self.own_inverse = 1 / np.abs(own) if runs <= 1 else np.linalg.inv(unbent(own))
         self.regressions = self.eliminated(border)
-        super().__init__(square - sum(b.T @ r for b, r in zip(border, self.regressions, strict=True)))
+        super().__init__(square - sum(b.T @ r for b, r in zip(border, self.regressions, strict=True)), sizes)
 
     def eliminated(self, values: Array) -> Array:
         """Each group's own square, solved for values of shape (m, G, ...)."""

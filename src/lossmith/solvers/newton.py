@@ -13,6 +13,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.solvers.curvature import Curvature
+from lossmith.solvers.elimination import factorised
 from lossmith.solvers.objective import Evaluation, Objective, Solution, Stop
 
 FIRST_REACH = 3.0
@@ -31,7 +32,7 @@ def minimise(
     tolerance: float = 1e-12,
     steps: int = 300,
     rough: bool = False,
-    factorise: Callable[[Any], Curvature] = Curvature,
+    factorise: Callable[[Any], Curvature] = factorised,
 ) -> Solution:
     """Minimise until the decrement is below `tolerance`. A `rough` run does not look into boundaries."""
     point, now = start, objective.evaluate(start, 2)

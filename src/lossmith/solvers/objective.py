@@ -23,8 +23,9 @@ class Evaluation:
 
     @property
     def is_finite(self) -> bool:
-        finite = np.count_nonzero(np.isfinite(self.gradient)) + np.count_nonzero(np.isfinite(self.hessian))
-        return math.isfinite(self.value) and finite == self.gradient.size + self.hessian.size
+        entries = self.hessian if isinstance(self.hessian, np.ndarray) else self.hessian.data
+        finite = np.count_nonzero(np.isfinite(self.gradient)) + np.count_nonzero(np.isfinite(entries))
+        return math.isfinite(self.value) and finite == self.gradient.size + entries.size
 
 
 class Objective(Protocol):

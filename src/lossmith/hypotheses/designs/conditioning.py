@@ -7,6 +7,7 @@ needs only sums over rows, and leaves a well-behaved design uncopied.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -36,6 +37,7 @@ class Basis:
     combinations: Array
 
     @staticmethod
+    @functools.lru_cache(maxsize=64)
     def unchanged(size: int) -> Basis:
         return Basis(size, np.arange(size), np.zeros(0, np.intp), np.zeros((size, 0)))
 
@@ -44,8 +46,12 @@ class Basis:
         kept = np.concatenate([self.kept, *(np.arange(span.start, span.stop) for span in added)])
         return Basis(size, kept, self.replaced, np.pad(self.combinations, ((0, size - self.size), (0, 0))))
 
+    @property
+    def changes(self) -> bool:
+        return len(self.kept) < self.size or len(self.replaced) > 0
+
     def apply(self, design: Design) -> Design:
-        if len(self.kept) == self.size and not len(self.replaced):
+        if not self.changes:
             return design
         columns = design.columns[self.kept]
         columns[self.replaced] = design.width + np.arange(len(self.replaced))
@@ -63,11 +69,9 @@ class Basis:
 
 
 def is_well_conditioned(gram: Array) -> bool:
-    norms = np.sqrt(gram.diagonal())
-    if not (np.isfinite(norms).all() and norms.all()):
-        return False
-    factor, failed = scipy.linalg.lapack.dpotrf(gram / norms / norms[:, None], lower=True, clean=False)
-    return not failed and bool((factor.diagonal() ** 2 > _WEAK).all())
+    sizes = gram.diagonal()
+    factor, failed = scipy.linalg.lapack.dpotrf(gram, lower=True, clean=False)
+    return not failed and all((factor.diagonal() ** 2 > _WEAK * sizes).tolist())
 
 
 def condition(gram_in: Callable[[Basis], Array], is_level: Array) -> tuple[Basis, Array]:

@@ -87,9 +87,22 @@ class Design:
         return {Ones}.issuperset(map(type, self.blocks))
 
     @property
+    def is_dense(self) -> bool:
+        return {Ones, np.ndarray}.issuperset(map(type, self.blocks))
+
+    @property
     def is_small(self) -> bool:
-        is_dense = {Ones, np.ndarray}.issuperset(map(type, self.blocks))
-        return self.rows * self.width <= (_COMPACT_DENSE_CELLS if is_dense else _COMPACT_CELLS)
+        return self.rows * self.width <= (_COMPACT_DENSE_CELLS if self.is_dense else _COMPACT_CELLS)
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether a factor of many levels makes the cross product sparse."""
+        return products.Levels in map(type, self.blocks) and not self.is_small
+
+    def in_levels(self) -> Array:
+        """Which of the model's columns belong to such factors."""
+        marks = [isinstance(block, products.Levels) for block in self.blocks]
+        return np.repeat(marks, [block.shape[1] for block in self.blocks])[self.columns]
 
     def take(self, rows: Array) -> Design:
         return Design(tuple(_take(block, rows) for block in self.blocks), self.columns, len(rows))
@@ -167,34 +180,41 @@ def _add_transposed(block: Any, rows: slice, vector: Array, out: Array, using: A
 
 
 class CrossProduct:
-    """A running sum of A' diag(w) B."""
+    """A running sum of A' diag(w) B. That of a block of levels with itself is kept as its diagonal."""
 
     def __init__(self, left: Design, right: Design) -> None:
         self.left, self.right = left, right
         pairs = itertools.product(enumerate(left.blocks), enumerate(right.blocks))
         self.sums = {
-            (i, j): np.zeros((a.shape[1], b.shape[1])) for (i, a), (j, b) in pairs if left is not right or i <= j
+            (i, j): np.zeros(a.shape[1] if a is b and isinstance(a, products.Levels) else (a.shape[1], b.shape[1]))
+            for (i, a), (j, b) in pairs
+            if left is not right or i <= j
         }
 
     def add(self, weights: Array, rows: slice, using: Any, unweighted: bool = False) -> None:
         """`unweighted` promises that the weights are all 1."""
         for (i, j), out in self.sums.items():
             a, b = self.left.blocks[i], self.right.blocks[j]
-            if isinstance(a, Ones) or isinstance(b, Ones):
+            if isinstance(a, Ones) or isinstance(b, Ones) or out.ndim == 1:
                 _add_transposed(b if isinstance(a, Ones) else a, rows, weights, out.reshape(-1), using)
             elif unweighted and using is products and isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
                 out += a[rows].T.astype(float, copy=False) @ b[rows]
             else:
                 using.add_cross(a, b, rows, weights, out)
 
-    def matrix(self) -> Array:
+    def matrix(self, sparse: bool = False) -> Any:
         """The sum so far, in the model's columns."""
-        stored = np.empty((self.left.width, self.right.width))
-        for (i, j), part in self.sums.items():
-            if self.left is self.right:
-                stored[self.right.spans[j], self.left.spans[i]] = part.T
-            stored[self.left.spans[i], self.right.spans[j]] = part
-        return stored[self.left.columns][:, self.right.columns]
+        left, right = self.left, self.right
+        parts = self.sums | ({(j, i): part.T for (i, j), part in self.sums.items() if i != j} if left is right else {})
+        if sparse and parts:
+            grid: list[list[Any]] = [[None] * len(right.blocks) for _ in left.blocks]
+            for (i, j), part in parts.items():
+                grid[i][j] = scipy.sparse.diags_array(part) if part.ndim == 1 else scipy.sparse.coo_array(part)
+            return scipy.sparse.block_array(grid, format="csr")[left.columns][:, right.columns]
+        stored = np.empty((left.width, right.width))
+        for (i, j), part in parts.items():
+            stored[left.spans[i], right.spans[j]] = np.diag(part) if part.ndim == 1 else part
+        return stored.take(left.columns, axis=0).take(right.columns, axis=1)
 
 
 def normal_equations(
@@ -205,9 +225,10 @@ def normal_equations(
     *,
     gram: bool,
     compiled: bool,
+    sparse: bool = False,
 ) -> tuple[float, Array, Array | None]:
     """r' W r, X' W r and, if asked, X' W X, in one pass, for the residuals r = target - X coefficients."""
-    if design.rows * design.width <= _FEW_CELLS:
+    if design.rows * design.width <= (_FEW_CELLS if design.is_dense else _COMPACT_CELLS) and not sparse:
         lines = design.lines
         weighted = lines if weights is None else weights * lines
         cross = weighted.dot(lines.T) if gram else None
@@ -237,7 +258,7 @@ def normal_equations(
                 design.add_transposed(weighted, rows, moments, using)
             if cross is not None:
                 cross.add(w, rows, using, unweighted=weights is None)
-        return squares, moments[design.columns], None if cross is None else cross.matrix()
+        return squares, moments[design.columns], None if cross is None else cross.matrix(sparse)
 
     return functools.reduce(add, over_spans(sweep, design.rows, worth_threads(design.rows, design.cells_per_row)))
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import lossmith as ls
+from lossmith.hypotheses.designs.products import Levels
 from lossmith.hypotheses.formulas.encoder import learn_encoder
 from lossmith.hypotheses.formulas.parsing import terms_of
 from lossmith.tables.table import as_table
@@ -36,7 +37,9 @@ FACTORS += ["scale(z)", "center(x)", "I(z > 0)", "np.log(`floor area`)", "poly(x
 
 def encoded(right, train, new):
     encoder = learn_encoder(terms_of(right, tuple(train)), as_table(train))
-    return encoder.names, encoder.design(as_table(new)).dense()
+    matrix, coefficients = encoder.design(as_table(new)).dense(), np.sin(np.arange(encoder.size))
+    assert_allclose(encoder.times(as_table(new), coefficients), matrix @ coefficients, atol=1e-9)
+    return encoder.names, matrix
 
 
 @given(st.booleans(), st.lists(st.lists(st.sampled_from(FACTORS), min_size=1, max_size=3), min_size=1, max_size=4))
@@ -54,6 +57,36 @@ def test_operators_are_formulaics(right):
     names, matrix = encoded(right, DATA, DATA)
     assert names == list(expected.columns)
     assert_allclose(matrix, expected)
+
+
+def test_a_factor_of_many_levels_has_a_block_to_itself():
+    rows = DATA.sample(1200, replace=True, random_state=0).assign(town=[f"t{k // 2}" for k in range(1200)])
+    assert_allclose(encoded("a + x + town + x:b", rows, rows)[1], formulaic.model_matrix("a + x + town + x:b", rows))
+    design = learn_encoder(terms_of("a + x + town", ()), as_table(rows)).design(as_table(rows))
+    assert [block.shape[1] for block in design.blocks if isinstance(block, Levels)] == [600]
+
+
+@pytest.mark.parametrize(("right", "is_shared"), [("b + c + d", True), ("a + b + d", False), ("d + c + b", False)])
+def test_many_rows_are_copied_only_where_their_columns_do_not_lie_side_by_side(right, is_shared):
+    rows = pd.DataFrame(np.asfortranarray(np.arange(1.2e6).reshape(-1, 4)), columns=list("abcd"), copy=False)
+    (block,) = learn_encoder(terms_of(f"0 + {right}", ()), as_table(rows)).design(as_table(rows)).blocks
+    assert (block == rows[right.split(" + ")].to_numpy()).all()
+    assert np.may_share_memory(block, rows["b"]) == is_shared
+
+
+@pytest.mark.parametrize("make", [pa.table, pl.from_pandas, lambda rows: rows, lambda rows: rows.astype(object)])
+def test_long_text_has_the_same_levels_in_every_span(make):
+    rows = pd.DataFrame({"g": pd.array(["é", None, "b"] * 20_000 + ["a", "b"] * 30_000, "string")})
+    labels = as_table(make(rows)).column("g")
+    assert labels.levels == ("a", "b", "é")
+    assert (labels.codes == [2, -1, 1] * 20_000 + [0, 1] * 30_000).all()
+
+
+def test_ordered_categories_keep_their_order_in_arrow_and_polars():
+    order = ["r", "unused", "p", "q"]
+    arrow = pa.table(DATA.assign(a=pd.Categorical(DATA.a, order, ordered=True)))
+    for rows in (arrow, pl.from_pandas(DATA).cast({"a": pl.Enum(order)})):
+        assert list(ls.fit("y ~ a", rows).coefficients["mu"]) == ["Intercept", "a[T.p]", "a[T.q]"]
 
 
 def test_a_dot_leaves_out_the_response_and_the_columns_of_options():

@@ -73,12 +73,11 @@ def compare(
 ) -> None:
     """Rank noise assumptions by their loss on held-out rows, and say which the data support."""
     require_outputs([save, report], file)
-    from lossmith.tables.files.wanted import named_in
-    from lossmith.tables.table import as_table
+    from lossmith.tables.table import table_for
 
     options = parameters.arguments() | curve.arguments() | given_only(penalty=penalised.chosen(), hypothesis=hypothesis)
     options |= given_only(folds=folds, group=group, time=time, seed=seed, level=level)
-    table = as_table(reading.source(file), named_in(formula, versus, options, vars(rows)))
+    table = table_for(reading.source(file), formula, versus, options, vars(rows))
     formulas = [formula, *versus] if versus else formula
     ranking = ls.compare(formulas, table, items(families) or None, **options | rows.arguments(table))
     if save:

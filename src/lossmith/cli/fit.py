@@ -43,13 +43,12 @@ def fit(
     """Fit a model, and print the assumption, the loss that it implies and the coefficients."""
     require_outputs([save, report], file)
     from lossmith.model.inference.covariance import with_errors
-    from lossmith.tables.files.wanted import named_in
-    from lossmith.tables.table import as_table
+    from lossmith.tables.table import table_for
 
     family, options = noise.chosen(own), parameters.arguments() | curve.arguments()
     options |= given_only(link=noise.links(family), penalty=penalised.chosen(), solver=solving.chosen(), seed=seed)
     options |= given_only(hypothesis=hypothesis)
-    table = as_table(reading.source(file), named_in(formula, options, vars(rows), vars(holdout), cluster))
+    table = table_for(reading.source(file), formula, options, vars(rows), vars(holdout), cluster)
     training, test = holdout.split(table, seed)
     fitted = ls.fit(formula, training, family, **options | rows.arguments(table))
     if errors or cluster:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -9,14 +12,16 @@ from typing import Any, TypeAlias
 import narwhals as nw
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import scipy.sparse
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.threads import over_spans
+from lossmith.threads import over_spans, single_threaded_blas
 
 Level: TypeAlias = str | float | int | bool
 
+_THREADED_FROM_ROWS = 100_000
 _DAY = np.timedelta64(1, "D")
 _EPOCH = np.datetime64("1970-01-01")
 
@@ -37,7 +42,7 @@ class Numbers:
     @cached_property
     def faults(self) -> tuple[Array, Array] | None:
         """Masks of the missing and the infinite rows, or None if every row is finite."""
-        if np.isfinite(self.values).all():
+        if _are_surely_finite(self.values) or np.isfinite(self.values).all():
             return None
         return np.isnan(self.values), np.isinf(self.values)
 
@@ -73,8 +78,7 @@ class Labels:
 
     @cached_property
     def faults(self) -> tuple[Array, Array] | None:
-        missing = self.codes < 0
-        return (missing, np.zeros_like(missing)) if missing.any() else None
+        return (self.codes < 0, np.zeros(len(self), dtype=bool)) if self.codes.min(initial=0) < 0 else None
 
     @property
     def labels(self) -> Labels:
@@ -82,11 +86,12 @@ class Labels:
 
     @cached_property
     def counts(self) -> Array:
-        return np.bincount(self.codes + 1, minlength=len(self.levels) + 1)[1:]
+        filled = self.codes if self.faults is None else self.codes[~self.faults[0]]
+        return np.bincount(filled, minlength=len(self.levels))
 
     @property
     def present(self) -> tuple[Level, ...]:
-        return tuple(level for level, count in zip(self.levels, self.counts, strict=True) if count)
+        return tuple(level for level, count in zip(self.levels, self.counts.tolist(), strict=True) if count)
 
 
 @dataclass(frozen=True)
@@ -117,12 +122,7 @@ class Matrix:
 
     @cached_property
     def faults(self) -> tuple[Array, Array] | None:
-        sparse = scipy.sparse.issparse(self.values)
-        cells = self.values.data if sparse else self.values.ravel(order="K")
-        # A sum of squares reads the cells once, at the speed of memory, and allocates nothing.
-        with np.errstate(all="ignore"):
-            sums = over_spans(lambda span: np.vdot(cells[span], cells[span]), len(cells), len(cells) > 1e6)
-        if np.isfinite(sums).all():
+        if _are_surely_finite(self.values.ravel("K") if isinstance(self.values, np.ndarray) else self.values.data):
             return None
         return self._rows_where(np.isnan), self._rows_where(np.isinf)
 
@@ -134,6 +134,15 @@ class Matrix:
 
 
 Column: TypeAlias = Numbers | Labels | Matrix
+
+
+def _are_surely_finite(cells: Array) -> bool:
+    """A sum of squares reads the cells once, at the speed of memory, and allocates nothing. It may overflow."""
+    if len(cells) < 10_000:  # beyond which BLAS would wake its own threads
+        return math.isfinite(np.vdot(cells, cells))
+    with single_threaded_blas():
+        sums = over_spans(lambda span: np.vdot(cells[span], cells[span]), len(cells), len(cells) > 2e6)
+    return all(map(math.isfinite, sums))
 
 
 def as_matrix(name: str, values: Any) -> Matrix:
@@ -158,7 +167,9 @@ def as_column(name: str, values: Any) -> Column:
     """A column from a series of any supported library, an array or a list."""
     if isinstance(values, Numbers | Labels | Matrix):
         return values
-    if not isinstance(values, pd.Series | np.ndarray):
+    if isinstance(values, pd.Series):
+        return _from_pandas(name, values)
+    if not isinstance(values, np.ndarray):
         series = nw.from_native(values, series_only=True, pass_through=True)
         if isinstance(series, nw.Series):
             return _from_narwhals(name, series)
@@ -168,7 +179,9 @@ def as_column(name: str, values: Any) -> Column:
         raise InputError(f"Column {name!r} must be one-dimensional, with one value per row.")
     if type(values) is np.ndarray and values.dtype.kind in _KINDS:
         return Numbers(values.astype(float, copy=False), _KINDS[values.dtype.kind])
-    return _from_pandas(name, values if isinstance(values, pd.Series) else pd.Series(values))
+    return _from_pandas(
+        name, pd.Series(values, dtype=object if getattr(values, "dtype", None) == "O" else None, copy=False)
+    )
 
 
 def as_series(column: Column) -> pd.Series:
@@ -195,20 +208,24 @@ _OBJECT_KINDS = {
 
 
 def _from_pandas(name: str, series: Any) -> Column:
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        return Labels(series.cat.codes.to_numpy().astype(np.intp), _levels(series.cat.categories), True)
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in _KINDS:
+        return Numbers(series.to_numpy(float), _KINDS[dtype.kind])
+    if isinstance(dtype, pd.CategoricalDtype):
+        return Labels(series.array.codes.astype(np.intp), _levels(dtype.categories), True)
     content = pd.api.types.infer_dtype(series, skipna=True)
-    if kind := _KINDS.get(series.dtype.kind) or _OBJECT_KINDS.get(content):
-        if isinstance(series.dtype, np.dtype) and series.dtype.kind in _KINDS:
-            return Numbers(series.to_numpy(float), kind)
+    if kind := _KINDS.get(dtype.kind) or _OBJECT_KINDS.get(content):
         return Numbers(series.to_numpy(float, na_value=np.nan), kind)
-    if series.dtype.kind == "M" or content in ("date", "datetime", "datetime64"):
+    if content == "string" and isinstance(series.array, pd.arrays.ArrowExtensionArray):
+        return text_labels(pa.array(series.array))
+    if dtype.kind == "M" or content in ("date", "datetime", "datetime64"):
         return as_days(pd.to_datetime(series, utc=True).dt.tz_localize(None).to_numpy())
-    if series.dtype.kind == "m" or content in ("timedelta", "timedelta64"):
+    if dtype.kind == "m" or content in ("timedelta", "timedelta64"):
         return Numbers(pd.to_timedelta(series).to_numpy() / _DAY)
     if content == "complex":
         raise InputError(f"Column {name!r} holds complex numbers. Use their real part or magnitude.")
-    codes, levels = pd.factorize(series if content == "string" else series.map(str, na_action="ignore"), sort=True)
+    texts = series if content == "string" else series.map(str, na_action="ignore")
+    codes, levels = pd.factorize(texts.to_numpy(object), sort=True)
     return Labels(codes, _levels(levels))
 
 
@@ -216,15 +233,39 @@ def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
     dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
         kind = "boolean" if dtype == nw.Boolean else "integer" if dtype.is_integer() else "number"
-        return Numbers(np.asarray(series.cast(nw.Float64).to_numpy(), dtype=float), kind)
+        floats = series if dtype == nw.Float64 else series.cast(nw.Float64)
+        return Numbers(np.asarray(floats.to_numpy(), dtype=float), kind)
     if dtype not in (nw.String, nw.Categorical, nw.Enum):
         return _from_pandas(name, pd.Series(series.to_numpy()))
-    text = series.cast(nw.String)
-    levels = list(dtype.categories) if isinstance(dtype, nw.Enum) else sorted(text.unique().drop_nulls())
-    if not levels:
-        return Labels(np.full(len(text), -1), ())
-    codes = text.replace_strict(levels, list(range(len(levels))), default=-1, return_dtype=nw.Int64)
-    return Labels(codes.fill_null(-1).to_numpy(), tuple(levels), dtype != nw.String)
+    native = series.to_native()
+    text = native if isinstance(native, pa.ChunkedArray) else pa.chunked_array(series)
+    if dtype == nw.Enum or (dtype == nw.Categorical and text.type.ordered):
+        order = dtype.categories if isinstance(dtype, nw.Enum) else text.combine_chunks().dictionary.to_pylist()
+        return dataclasses.replace(text_labels(text, order=tuple(map(str, order))), declared=True)
+    return dataclasses.replace(text_labels(text), declared=dtype != nw.String)
+
+
+def _as_written(texts: Any) -> list[str | None]:
+    return [None if text is None else str(text) for text in texts.to_pylist()]
+
+
+def text_labels(
+    text: Any, read: Callable[[Any], list[str | None]] = _as_written, order: tuple[str, ...] | None = None
+) -> Labels:
+    """Labels from Arrow's text. `read` gives each distinct text's level, or None. Levels sort, or have `order`."""
+
+    def encoded(span: slice) -> tuple[slice, Any, list[str | None]]:
+        part = text[span].dictionary_encode()
+        part = part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part
+        return span, part.indices, read(part.dictionary)
+
+    parts = over_spans(encoded, len(text), len(text) >= _THREADED_FROM_ROWS)
+    levels = order or tuple(sorted({level for *_, met in parts for level in met if level is not None}))
+    index, codes = {level: code for code, level in enumerate(levels)}, np.empty(len(text), np.intp)
+    for span, indices, met in parts:
+        filled = indices.cast(pa.int64()).fill_null(len(met)) if indices.null_count else indices
+        np.array([*(index.get(level, -1) for level in met), -1]).take(filled.to_numpy(), out=codes[span], mode="clip")
+    return Labels(codes, levels)
 
 
 def as_days(moments: Array) -> Numbers:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,9 @@ from lossmith.errors import InputError, unknown
 from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column, as_series
 from lossmith.tables.disguises import disguised_numbers, identifier, not_numbers
 from lossmith.tables.files.description import File
-from lossmith.tables.files.wanted import Wanted
+from lossmith.tables.files.wanted import Wanted, named_in
+
+_PATHS = str | File | os.PathLike
 
 
 class Table:
@@ -37,21 +38,21 @@ class Table:
         self.given_rows = rows
         self.advice = ""  # for a column that is not found
         self._load = load
-        self._uses = Counter(self.names)
+        self._known = set(self.names)
         self._columns: dict[str, Column] = {}
 
     def __len__(self) -> int:
         return self.rows
 
     def __contains__(self, name: object) -> bool:
-        return name in self._uses
+        return name in self._known
 
     def column(self, name: str) -> Column:
         if name not in self._columns:
-            if name not in self:
+            if name not in self._known:
                 raise InputError(f"{unknown('column', name, self.names)}{self.advice}")
-            if self._uses[name] > 1:
-                raise InputError(f"The table has {self._uses[name]} columns named {name!r}. Rename the others.")
+            if len(self._known) < len(self.names) and (uses := self.names.count(name)) > 1:
+                raise InputError(f"The table has {uses} columns named {name!r}. Rename the others.")
             column = as_column(name, self._load(name))
             if len(column) != self.rows:
                 raise InputError(f"{name!r} has {len(column):,} rows where {self.rows:,} were expected.")
@@ -115,11 +116,24 @@ class Table:
         return gaps
 
 
+def table_for(source: Any, *arguments: object) -> Table:
+    """`as_table`, for a source that is used with these formulas and options."""
+    return as_table(source, named_in(*arguments) if isinstance(source, _PATHS) else None)
+
+
 def as_table(source: Any, wanted: Wanted | None = None) -> Table:
     """A table from anything that `lossmith.fit` accepts as one. `wanted` helps in reading a file."""
     if isinstance(source, Table):
         return source
-    if isinstance(source, str | os.PathLike | File):
+    if isinstance(source, dict | Mapping):
+        return _from_mapping(source)
+    if isinstance(source, pd.DataFrame):
+        # Columns load on use, by when the caller may have sorted the original in place.
+        source, given = source.copy(deep=False), source.columns.tolist()
+        names = list(map(str, given))
+        keys = dict(zip(names, given, strict=True))
+        return Table(names, len(source), lambda name: source[keys[name]])
+    if isinstance(source, _PATHS):
         from lossmith.tables.large.streams import open_files
 
         return open_files(source if isinstance(source, File) else File(source), wanted or Wanted())
@@ -127,13 +141,6 @@ def as_table(source: Any, wanted: Wanted | None = None) -> Table:
         from lossmith.tables.large.cluster import from_frame
 
         return from_frame(source)
-    if isinstance(source, pd.DataFrame | Mapping):
-        # Columns load on use, by when the caller may have sorted the original in place.
-        source = source.copy(deep=False) if isinstance(source, pd.DataFrame) else dict(source)
-        keys = {str(key): key for key in source}
-        names = [str(key) for key in source]
-        rows = len(source) if isinstance(source, pd.DataFrame) else _rows_of(source)
-        return Table(names, rows, lambda name: source[keys[name]])
     frame = nw.from_native(source, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
@@ -154,7 +161,10 @@ def as_frame(table: Table) -> pd.DataFrame:
     return pd.DataFrame({name: as_series(table.column(name)) for name in table.names})
 
 
-def _rows_of(columns: Mapping[Any, Any]) -> int:
-    for name, values in columns.items():
-        return len(as_column(str(name), values))
-    return 0
+def _from_mapping(source: Mapping[Any, Any]) -> Table:
+    names, rows = list(map(str, source)), 0
+    columns = dict(zip(names, source.values(), strict=True))
+    if names:
+        columns[names[0]] = as_column(names[0], columns[names[0]])
+        rows = len(columns[names[0]])
+    return Table(names, rows, columns.__getitem__)

@@ -33,7 +33,7 @@ from lossmith.tables.table import Table
 
 def learn(source: Source, table: Table) -> Feature:
     """The feature that `source` describes. The table must have no gaps in the columns used."""
-    return _learn(source.tree, table)
+    return _column(source.text, table) if source.is_name else _learn(source.tree, table)
 
 
 def learn_scalar(source: Source, table: Table) -> Scalar:
@@ -47,16 +47,20 @@ def columns_used(source: Source, table: Table) -> list[str]:
 
 def _learn(node: ast.expr, table: Table) -> Feature:
     if isinstance(node, ast.Name):
-        column = table.column(node.id)
-        if isinstance(column, Matrix):
-            return Block(node.id, column.values.shape[1])
-        if isinstance(column, Labels):
-            table.require_labels(node.id)
-            return Factor(node.id, column.present)
-        return Plain(node.id, column.kind == "date")
+        return _column(node.id, table)
     if isinstance(node, ast.Call) and called_name(node) in TRANSFORMS:
         return _transform(node, table)
     return _arithmetic(node, table)
+
+
+def _column(name: str, table: Table) -> Feature:
+    column = table.column(name)
+    if isinstance(column, Matrix):
+        return Block(name, column.values.shape[1])
+    if isinstance(column, Labels):
+        table.require_labels(name)
+        return Factor(name, column.present)
+    return Plain(name, column.kind == "date")
 
 
 def scalar(node: ast.expr, table: Table) -> Scalar:

@@ -6,9 +6,8 @@ import ast
 import functools
 import math
 import re
-from dataclasses import dataclass
 from keyword import iskeyword
-from typing import Any
+from typing import Any, NamedTuple
 
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
@@ -25,8 +24,7 @@ _NAME = re.compile(r"""'[^']*'|"[^"]*"|%in%|`(?P<quoted>[^`]+)`|(?<![\w.])(?P<wo
 _SYNTAX = {"and", "or", "not", "if", "else", "True", "False", "None"}
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """One factor of a term: a column's name if `is_name`, and otherwise an expression."""
 
     text: str
@@ -63,6 +61,11 @@ def _sides(formula: str) -> tuple[str, str]:
         raise InputError(f"A formula is text such as 'y ~ x', not {type(formula).__name__}.")
     if len(formula) > MAX_FORMULA_LENGTH:
         raise InputError(f"The formula has {len(formula):,} characters; the limit is {MAX_FORMULA_LENGTH:,}.")
+    return _split(formula)
+
+
+@functools.lru_cache(maxsize=256)
+def _split(formula: str) -> tuple[str, str]:
     tilde = _QUOTED.sub(lambda quoted: "_" * len(quoted[0]), formula).find("~")
     return formula[: max(tilde, 0)], formula[tilde + 1 :]
 

@@ -11,8 +11,8 @@ from lossmith.algebra.domains import domain_named
 from lossmith.families.family import Declared, Family, Known, Parameter
 from lossmith.hypotheses.designs.conditioning import Basis
 from lossmith.hypotheses.formulas.bases import MAX_DEGREE, Polynomial, Spline
-from lossmith.hypotheses.formulas.encoder import Product
 from lossmith.hypotheses.formulas.features import Block, Scalar
+from lossmith.hypotheses.formulas.layout import Product
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.hypotheses.smooths import Smooth
 from lossmith.model.fitted import Model, Uncertainty

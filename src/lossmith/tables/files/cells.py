@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.tables.columns import Codes, Labels, Level, Numbers, as_days
+from lossmith.tables.columns import Codes, Labels, Level, Numbers, as_days, text_labels
 from lossmith.tables.disguises import CURRENCIES, NUMBER, disguised_numbers, first_of
 from lossmith.tables.files.description import File, flag
 from lossmith.tables.files.wanted import folded
@@ -31,6 +31,7 @@ _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
 _DAY_AND_MONTH = rf"(?i:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?:\d\d?[a-z.]*[ -]{_MONTH}|{_MONTH}[ -]\d\d?[a-z]*)"
 _DATE = rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|{_DAY_AND_MONTH},?[ -]\d{{4}}){_TIME}"
 _DATE_WITHOUT_CENTURY = rf"(?:\d\d?/\d\d?/|\d\d[-.]\d\d[-.]|{_DAY_AND_MONTH},?[ -])\d\d{_TIME}"
+_QUOTED = re.compile('"[^"]*"')
 _EITHER_ORDER = re.compile(r"(\d\d?)([-/.])(\d\d?)[-/.]\d{4}")
 # No factor may have so many levels.
 _MOST_COMPARED = 20_000
@@ -74,16 +75,15 @@ class Cells:
 
     def _labels(self, cells: Any, kept: Iterable[str] = ()) -> Labels:
         """Distinct texts, trimmed and in one Unicode form. Those `kept` are not taken for missing."""
-        encoded = pc.dictionary_encode(cells).combine_chunks()
-        trimmed = pc.utf8_trim_whitespace(pc.utf8_rtrim(encoded.dictionary, "\0"))  # fixed-width exports pad with NUL
-        # Quotes survive the reader where a space stands before them.
-        texts = pc.replace_substring_regex(trimmed, '^"([^"]*)"$', r"\1")
         gaps = set(self.missing.to_pylist()).difference(kept)
-        cleaned = [None if text in gaps else unicodedata.normalize("NFC", text) for text in texts.to_pylist()]
-        levels = sorted(set(cleaned) - {None})  # type: ignore[type-var]
-        index = {level: code for code, level in enumerate(levels)}
-        codes = np.array([index.get(text, -1) for text in cleaned], dtype=np.intp)
-        return Labels(codes[encoded.indices.to_numpy()], tuple(levels))  # type: ignore[arg-type]
+
+        def cleaned(written: Any) -> list[str | None]:
+            trimmed = pc.utf8_trim_whitespace(pc.utf8_rtrim(written, "\0"))  # fixed-width exports pad with NUL
+            # Quotes survive the reader where a space stands before them.
+            texts = (text[1:-1] if _QUOTED.fullmatch(text) else text for text in trimmed.to_pylist())
+            return [None if text in gaps else unicodedata.normalize("NFC", text) for text in texts]
+
+        return text_labels(cells, cleaned)
 
     def _known_levels(self, name: str, cells: Any, place: Place, levels: tuple[Level, ...]) -> Numbers | Labels:
         known = {unicodedata.normalize("NFC", str(level).strip()): level for level in levels}

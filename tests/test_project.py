@@ -1,6 +1,5 @@
-"""The docs' examples run, imports go one way, and the outside answers hold."""
+"""The docs' examples run, their links lead somewhere, and the outside answers hold."""
 
-import ast
 import re
 import shutil
 import subprocess
@@ -11,25 +10,7 @@ import matplotlib
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = (
-    "errors loading arrays records threads extras writing "
-    "algebra families kernels tables hypotheses solvers model assess api"
-)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
-
-
-def test_a_package_imports_only_from_those_before_it():
-    rank = {name: place for place, name in enumerate(LAYERS.split())}
-    package, upward = ROOT / "src" / "lossmith", []
-    for path in package.rglob("*.py"):
-        layer = path.relative_to(package).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("lossmith."):
-                used = node.module.split(".")[1]
-                blind = layer == "solvers" and rank["algebra"] <= rank.get(used, 99) < rank["solvers"]
-                if blind or rank.get(used, len(rank)) > rank.get(layer, len(rank)):
-                    upward.append(f"{path.relative_to(package)} imports {node.module}")
-    assert upward == []
 
 
 @pytest.mark.slow

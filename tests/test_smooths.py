@@ -354,3 +354,84 @@ def test_a_few_groups_that_dwarf_the_noise_are_hardly_shrunk(noise):
     table = DATA.assign(y=DATA.g.map({"a": 1, "b": 7, "c": 3}) + DATA.x + noise * NOISE)
     shrunk, free = ls.fit("y ~ x + re(g)", table), ls.fit("y ~ x + g", table)
     np.testing.assert_allclose(shrunk.predict(), free.predict(), atol=0.01 * noise)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "student_t"])
+@pytest.mark.parametrize("noise", [1e-11, 1e-13])
+def test_noise_in_the_last_digits_is_still_noise(family, noise):
+    truth = 1 + DATA.x**2
+    fit = ls.fit(
+        "y ~ s(x)", DATA.assign(y=truth + noise * NOISE), family, **({"nu": 5} if family != "gaussian" else {})
+    )
+    assert error(fit, truth) < 0.3 * noise
+    assert fit.distribution().parameters["sigma"][0] == pytest.approx(noise, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("truth", "noise"),
+    [
+        (lambda x: (x - 0.5) ** 3, 1e-8),  # it rises though its splines' coefficients do not
+        (lambda x: np.tanh(40 * (x - 0.5)), 1e-2),
+        (lambda x: np.clip(3 * x - 1, 0, 1) ** 2, 1e-2),
+        (lambda x: x + np.sin(20 * x) / 20, 1e-4),
+    ],
+    ids=["cube", "cliff", "plateaus", "stairs"],
+)
+def test_a_monotone_curve_follows_a_monotone_truth_however_little_the_noise(truth, noise):
+    rows = DATA[:200].assign(y=lambda rows: truth(rows.x) + noise * NOISE[:200])
+    fit = ls.fit("y ~ s(x, monotone='increasing')", rows)
+    assert error(fit, truth(rows.x)) < 0.7 * noise
+    assert np.diff(fit.predict({"x": np.linspace(rows.x.min(), rows.x.max(), 20_000)})).min() > -1e-14
+
+
+@pytest.mark.parametrize(("family", "extra"), [("poisson", " + re(g)"), ("laplace", ""), ("gamma", "")])
+def test_any_family_keeps_a_curve_monotone(family, extra, rng):
+    table = DATA.assign(y=1 + rng.poisson(np.exp(1 + np.sin(5 * DATA.x))))
+    fit = ls.fit("y ~ s(x, monotone='decreasing')" + extra, table, family)
+    steps = np.diff(fit.predict(GRID.assign(g="a")))
+    assert steps.min() < -0.01
+    assert steps.max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("term", "truth", "noise"),
+    [
+        ("s(x)", np.exp(8 * DATA.x) / 1e3, 1e-6),
+        ("s(x, period=1)", np.exp(20 * (np.cos(2 * np.pi * DATA.x) - 1)), 1e-4),
+        ("te(x, z)", np.sin(30 * DATA.x) + DATA.z, 0.03),
+    ],
+    ids=["plain", "cyclic", "surface"],
+)
+def test_splines_are_added_until_the_error_is_below_the_noise(term, truth, noise):
+    assert error(ls.fit(f"y ~ {term}", DATA.assign(y=truth + noise * NOISE)), truth) < 0.6 * noise
+
+
+def test_a_curve_that_can_grow_no_further_says_so():
+    with pytest.warns(ls.LossmithWarning, match=r"s\(x\) has 160 splines.*k="):
+        ls.fit("y ~ s(x)", DATA.assign(y=np.sin(200 * DATA.x) + 1e-4 * NOISE))
+
+
+def test_the_spread_of_small_binary_groups_maximises_the_marginal_likelihood(rng):
+    group = np.arange(300) // 3
+    y = 1 * (1.5 * rng.normal(size=100)[group] + rng.logistic(size=300) > 0)
+    X = np.c_[np.ones(300), np.eye(100)[group]]
+
+    def laplace(log_std):
+        prior, b = np.diag(np.r_[0, np.full(100, np.exp(-2 * log_std))]), np.zeros(101)
+        for _ in range(12):
+            p = 1 / (1 + np.exp(-X @ b))
+            precision = X.T * (p * (1 - p)) @ X + prior
+            b += np.linalg.solve(precision, (y - p) @ X - prior @ b)
+        return -2 * np.log(np.abs(1 - y - p)).sum() + b @ prior @ b + 200 * log_std + np.linalg.slogdet(precision)[1]
+
+    best = np.exp(minimize_scalar(laplace, bounds=(-1, 2)).x)
+    fit = ls.fit("y ~ re(group)", {"y": y, "group": group}, "bernoulli")
+    assert fit.smooths()["std"].item() == pytest.approx(best, rel=0.01)
+
+
+def test_a_column_that_enters_by_a_curve_points_to_it():
+    fit = ls.fit("y ~ z + s(x)", DATA)
+    with pytest.raises(KeyError, match=r"fit.effect\('s\(x\)'\)"):
+        fit.coefficients["mu"]["x"]
+    with pytest.raises(ls.InputError, match="Did you mean 'Intercept'"):
+        pickle.loads(pickle.dumps(fit.std_errors()))["mu"]["intercept"]

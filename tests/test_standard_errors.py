@@ -207,7 +207,34 @@ def test_a_smooth_keeps_its_own_errors_and_refuses_the_rest(rows):
     with pytest.raises(ls.InputError, match="does not hold for a fit with smooths"):
         fit.term_tests()
     with pytest.raises(ls.InputError, match=r"not offered beside re\(\)"):
-        ls.fit("real ~ s(x) + re(firm)", rows).std_errors("robust")
+        ls.fit("real ~ s(x) + re(firm)", rows).std_errors("HC3")
+
+
+@pytest.mark.parametrize("cluster", [None, "g"])
+@pytest.mark.parametrize("other", ["", " + re(h)"])
+def test_a_sandwich_beside_group_effects_is_that_of_the_whole_design(rng, cluster, other):
+    table = pd.DataFrame({"x": rng.normal(size=600), "g": np.arange(600) % 40, "h": rng.integers(6, size=600)})
+    table["y"] = rng.normal(table.x + rng.normal(size=40)[table.g] + table.h / 3, 0.2 + table.x.abs())
+    fit = ls.fit("y ~ x + re(g)" + other, table, sigma=1.0)
+    groups = [np.eye(40)[table.g], np.eye(6)[table.h]][: len(fit.smooths())]
+    X = np.column_stack([np.ones(600), table.x, *groups])
+    prior = np.diag(np.r_[0, 0, np.repeat(fit.smooths()["std"].to_numpy() ** -2.0, [z.shape[1] for z in groups])])
+    scores = X * (table.y - fit.predict()).to_numpy()[:, None]
+    scores = scores if cluster is None else groups[0].T @ scores
+    bread = np.linalg.inv(X.T @ X + prior)
+    expected = np.sqrt(np.diag(bread @ (scores.T @ scores + prior) @ bread))[:2]
+    assert [*fit.std_errors("HC0", cluster=cluster)["mu"].values()] == pytest.approx(expected, rel=1e-6)
+
+
+def test_errors_by_cluster_of_a_smooth_quantile_grow_with_repeated_rows(rows):
+    repeated = rows.assign(row=np.arange(len(rows))).loc[rows.index.repeat(4)]
+    fit = ls.fit("real ~ s(x, k=5)", repeated, "laplace")
+    usual, robust, clustered = (
+        errors["mu"]["Intercept"]
+        for errors in (fit.std_errors(), fit.std_errors("robust"), fit.std_errors(cluster="row"))
+    )
+    assert robust == pytest.approx(usual, rel=0.2)
+    assert clustered == pytest.approx(2 * robust, rel=0.05)
 
 
 @pytest.mark.parametrize("by_firm", [False, True])

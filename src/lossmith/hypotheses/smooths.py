@@ -87,12 +87,11 @@ class Smooth(Penalised):
         (first, along_first), (second, along_second) = (margin.shapes for margin in self.margins)
         return np.kron(first, second), np.array([along_first.repeat(len(second)), np.tile(along_second, len(first))])
 
-    def finer(self, table: Table, times: int) -> Smooth:
-        """This smooth with about so many times the splines, or as many as the values allow."""
-        growth = times ** (1 / len(self.margins))
+    def finer(self, table: Table, times: Array) -> Smooth:
+        """This smooth with so many times the splines in each margin, or as many as the values allow."""
         margins = (
             _margin(table, m.inner, round(growth * m.size), m.knots[-1] - m.knots[0] if m.cyclic else None)
-            for m in self.margins
+            for m, growth in zip(self.margins, times.tolist(), strict=True)
         )
         return Smooth(tuple(margins), self.by, self.direction, self.grows)
 

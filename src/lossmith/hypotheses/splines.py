@@ -60,6 +60,26 @@ class Margin:
         over_spans(fill, len(x))
         return places, heights
 
+    def least_slopes(self, coefficients: Array) -> Array:
+        """A row for each interval: the slopes of the splines, per width of it, where this curve's slope is least."""
+        slopes, splines = self._polynomials[:, :, 1:] * np.arange(1, ORDER), self._pieces[2][1:-1]
+        _, b, c = np.einsum("is,isp->pi", coefficients[splines], slopes)
+        with np.errstate(all="ignore"):
+            t = np.where(c > 0, np.clip(-b / (2 * c), 0, 1), b + c < 0)
+        rows = np.zeros((len(t), self.size))
+        np.put_along_axis(rows, splines, np.einsum("isp,ip->is", slopes, t[:, None] ** np.arange(ORDER - 1)), axis=1)
+        return rows
+
+    def lacking_rises(self, coefficients: Array) -> Array:
+        """What to add to the differences of the coefficients, so that the curve nowhere falls."""
+        falls = np.maximum(-self.least_slopes(coefficients) @ coefficients, 0) / np.diff(self._padded[3:-3])
+        return np.lib.stride_tricks.sliding_window_view(np.pad(falls, 2), 3).max(axis=1) * np.diff(self._line)
+
+    @cached_property
+    def _line(self) -> Array:
+        """The coefficients of the line that rises from 0 to 1."""
+        return (self._padded[1:-3] + self._padded[2:-2] + self._padded[3:-1]) / 3
+
     @cached_property
     def _pieces(self) -> tuple[Array, Array, Array, Array]:
         """Start, width, splines and polynomials (by power, spline and piece) of each interval and of both tails."""
@@ -100,14 +120,13 @@ class Margin:
 
         The roughness of a mixture of them has no cross terms. The constant is first, and then any straight line.
         """
-        widths, knots = np.diff(self._padded[3:-3]), self._padded
+        widths = np.diff(self._padded[3:-3])
         # Two Gauss points integrate the square of a line exactly.
         points = 0.5 + np.array([-1, 1]) / np.sqrt(12)
         bends = 2 * self._polynomials[:, None, :, 2] + 6 * self._polynomials[:, None, :, 3] * points[:, None]
         root = np.zeros((len(widths), 2, self.size))
         np.put_along_axis(root, self._pieces[2][1:-1, None], bends / np.sqrt(2 * widths**3)[:, None, None], axis=2)
-        line = (knots[1:-3] + knots[2:-2] + knots[3:-1]) / 3
-        flat = np.ones((self.size, 1)) if self.cyclic else np.c_[np.ones(self.size), line]
+        flat = np.ones((self.size, 1)) if self.cyclic else np.c_[np.ones(self.size), self._line]
         frame, count = scipy.linalg.qr(flat)[0], flat.shape[1]
         _, sizes, turns = np.linalg.svd(root.reshape(-1, self.size) @ frame[:, count:], full_matrices=False)
         shapes = np.c_[frame[:, :count], frame[:, count:] @ turns[::-1].T]

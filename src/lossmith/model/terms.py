@@ -133,6 +133,10 @@ def _term_named(model: Model, label: str, parameter: str | None) -> Term:
     for term in terms:
         if term.label.replace(" ", "") == str(label).replace(" ", ""):
             return term
+    predictors = cast(AdditivePredictors, model.predictors)
+    using = [term for term in terms if label in predictors.feature(term).columns]
+    if len({term.label for term in using}) == 1:
+        return using[0]
     raise InputError(f"There is no term {label!r}. Choose from {listed(dict.fromkeys(term.label for term in terms))}.")
 
 

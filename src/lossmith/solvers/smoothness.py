@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from lossmith.solvers.arrow import Arrow, diagonal_places, parts, plus_diagonal,
 from lossmith.solvers.objective import Evaluation, Objective, Solution, Stop
 
 _ROUNDS, _UPDATES = 120, 40
+# The change in the log of a strength by which a derivative is taken.
+_NUDGE = 1e-3
+_ROUNDING = 4 * float(np.finfo(float).eps)
 # After each run of this many rounds, updates are taken in smaller parts, which ends any cycle.
 _PATIENCE = 20
 # How far the log of a strength may move on the word of one quadratic model, and in one update.
@@ -30,13 +33,15 @@ _VANISHED = 1e-4
 _STARVED = 1e-3
 # A fall in the penalised loss, after the strengths have moved, that is not worth another round.
 _SETTLED = 2e-4
-# The stiffness of a constraint, in multiples of the precision with which the data estimate what it constrains.
-_STIFFNESS = (1e1, 1e4, 1e7)
+# A squared distance from the mode, in standard errors, at which a search that can go no further has failed.
+_STUCK = 0.1
+# A wall counts as holding to one part in this many of a standard error, so that two which nearly coincide are one.
+_STIFFNESS = 100.0
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The objective plus sum(precision * b**2) / 2 + tilt @ b, and a spring on each negative entry of walls @ b.
+    """The objective plus sum(precision * b**2) / 2 + tilt @ b.
 
     Its Hessian is an arrow of `runs` runs. `damping` is added to the diagonal to keep some coefficients in place.
     """
@@ -45,7 +50,6 @@ class Posterior:
     runs: int
     precision: Array
     tilt: Array
-    walls: Array = field(default_factory=lambda: np.zeros((0, 0)))
     damping: Array | float = 0.0
 
     @property
@@ -62,32 +66,27 @@ class Posterior:
     def drift(self, step: Array) -> float:
         return self.objective.drift(step)
 
-    def pressed(self, point: Array) -> Array:
-        return self.walls[self.walls @ point[: self.walls.shape[1]] < 0]
-
     def evaluate(self, point: Array, order: int) -> Evaluation:
-        found, pressed, count = self.objective.evaluate(point, order), self.pressed(point), self.walls.shape[1]
-        pull = self.precision * point
-        pull[:count] += pressed @ point[:count] @ pressed
-        gradient, hessian = found.gradient + pull + self.tilt if order else found.gradient, found.hessian
-        if order == 2:
-            hessian = plus_diagonal(hessian, self.runs, self.precision + self.damping)
-            hessian[:count, :count] += pressed.T @ pressed
+        found, pull = self.objective.evaluate(point, order), self.precision * point
+        gradient = found.gradient + pull + self.tilt if order else found.gradient
+        hessian = (
+            plus_diagonal(found.hessian, self.runs, self.precision + self.damping) if order == 2 else found.hessian
+        )
         return Evaluation(found.value + float((pull / 2 + self.tilt) @ point), gradient, hessian)
 
     def minimise(self, start: Array, tolerance: float, steps: int = 300, rough: bool = False) -> Solution:
         factorise = functools.partial(Arrow, runs=self.runs)
         return newton.minimise(self, start, tolerance=tolerance, steps=steps, rough=rough, factorise=factorise)
 
-    def degrees(self, point: Array) -> Array:
-        """The effective degrees of freedom of each coefficient."""
-        pressed, count = self.pressed(point), self.walls.shape[1]
+    def degrees(self, point: Array, walls: Array | None = None) -> Array:
+        """The effective degrees of freedom of each coefficient. `walls`, in standard errors, hold the shared ones."""
         information = _information(self.objective.evaluate(point, 2).hessian, self.runs, self.precision)
-        hessian = plus_diagonal(information, self.runs, self.precision)
-        hessian[:count, :count] += pressed.T @ pressed
+        hessian, count = plus_diagonal(information, self.runs, self.precision), information.shape[1] - self.runs
+        springs = np.zeros((0, count)) if walls is None else _STIFFNESS * walls
+        hessian[:count, :count] += springs.T @ springs
         arrow = Arrow(hessian, self.runs)
         degrees = 1 - self.precision * arrow.variances()
-        degrees[:count] -= np.einsum("ij,ij->j", pressed @ arrow.covariance[:count, :count], pressed)
+        degrees[:count] -= np.einsum("ij,ij->j", springs @ arrow.covariance, springs)
         return degrees
 
 
@@ -96,7 +95,8 @@ class Priors:
     """`roughness` has a row per prior, and `fixed` is precision of known strength.
 
     `leading` marks the coefficients that start with more freedom. `tilt` gives the gradient of the marginal
-    likelihood's determinant, from a point, its degrees of freedom and its curvature.
+    likelihood's determinant, from a point, its degrees of freedom and its curvature. The priors numbered as `bending`
+    move the curvature enough, as they shrink their coefficients, for that to count in their strength.
     """
 
     roughness: Array
@@ -104,6 +104,7 @@ class Priors:
     runs: int
     leading: Array
     tilt: Callable[[Array, Array, Arrow], Array]
+    bending: Sequence[int] = ()
 
     def precision(self, logs: Array) -> Array:
         return np.exp(logs) @ self.roughness + self.fixed
@@ -136,11 +137,12 @@ def choose(
         return Posterior(objective, priors.runs, tilt, tilt), stuck
     logs, history = _moderate(found.hessian, priors), [found.value]
     caution, last, floor = np.ones(len(logs)), np.zeros(len(logs)), logs - 40
+    costs = np.ones(len(logs))
     for turn in range(_ROUNDS):
         trust = 4 * _TRUST if is_near and not turn else _TRUST
-        wanted, degrees, arrow = _updated(
-            found, point, tilt, priors, logs, np.maximum(logs - trust, floor), logs + trust
-        )
+        bounds = np.maximum(logs - trust, floor), logs + trust
+        wanted, degrees, arrow = _updated(found, point, tilt, priors, logs, bounds, costs)
+        costs = _costs(objective, priors, point, wanted, arrow)
         change = wanted - logs
         # A strength that swings back as far as it came is being misled by the quadratic model.
         caution = np.where(
@@ -153,9 +155,19 @@ def choose(
         point, found = solution.point, objective.evaluate(solution.point, 2)
         history.append(found.value)
         fall = solution.history[0] - solution.value - newton.rounding(objective, found.value)
-        if fall < settled and (change > -0.99 * trust).all():
-            return posterior, dataclasses.replace(solution, stop=Stop.CONVERGED, history=tuple(history))
+        if fall < max(settled, blur(posterior, point)) and (change > -0.99 * trust).all():
+            # A step that failed gains nothing either, however much there was to gain.
+            left = -float(posterior.evaluate(point, 2).gradient @ solution.step)
+            is_stuck = solution.stop is Stop.NO_DESCENT and left > max(_STUCK, settled)
+            stop = Stop.NO_DESCENT if is_stuck else Stop.CONVERGED
+            return posterior, dataclasses.replace(solution, stop=stop, history=tuple(history))
     return posterior, dataclasses.replace(solution, stop=Stop.STEP_LIMIT, history=tuple(history))
+
+
+def blur(posterior: Posterior, point: Array) -> float:
+    """How far from the mode, in squared standard errors, the rounding of the coefficients alone can leave a point."""
+    hessian = posterior.objective.evaluate(point, 2).hessian
+    return float(np.abs(hessian[diagonal_places(hessian, posterior.runs)]) @ (_ROUNDING * point) ** 2)
 
 
 def stepped(posterior: Posterior, start: Array, tolerance: float, steps: int) -> Solution:
@@ -164,16 +176,6 @@ def stepped(posterior: Posterior, start: Array, tolerance: float, steps: int) ->
     if posterior.objective.evaluate(solution.point, 2).is_finite:
         return solution
     return dataclasses.replace(solution, point=solution.point - solution.step)
-
-
-def confine(posterior: Posterior, point: Array, constraints: Array) -> tuple[Posterior, Array]:
-    """The posterior with springs so stiff that constraints @ b is not below zero, and a point near its mode."""
-    covariance = Arrow(posterior.evaluate(point, 2).hessian, posterior.runs).covariance
-    errors = np.sqrt(np.einsum("ij,ij->i", constraints @ covariance, constraints))
-    for stiffness in _STIFFNESS:
-        posterior = dataclasses.replace(posterior, walls=constraints * (np.sqrt(stiffness) / errors[:, None]))
-        point = stepped(posterior, point, 1e-8, 100).point
-    return posterior, point
 
 
 def _moderate(hessian: Array, priors: Priors) -> Array:
@@ -199,8 +201,29 @@ def _information(hessian: Array, runs: int, precision: Array) -> Array:
     return information
 
 
+def _costs(objective: Objective, priors: Priors, point: Array, logs: Array, arrow: Arrow) -> Array:
+    """What a greater strength costs in marginal likelihood, as a multiple of what the update takes it to cost.
+
+    The update holds the curvature still. But shrinking the effect of a few binary rows raises their curvature, and
+    without that part the spread of such effects comes out too low.
+    """
+    costs, precision = np.ones(len(logs)), priors.precision(logs)
+
+    def log_determinant(at: Array) -> float:
+        hessian = _information(objective.evaluate(at, 2).hessian, priors.runs, precision)
+        there = Arrow(plus_diagonal(hessian, priors.runs, precision), priors.runs)
+        return float(np.linalg.slogdet(there.hessian)[1] - np.linalg.slogdet(there.own_inverse)[1].sum())
+
+    for j in priors.bending:
+        pull = np.exp(logs[j]) * priors.roughness[j] * point
+        if (squares := float(pull @ point)) > _VANISHED:
+            change = -log_determinant(point) + log_determinant(point - _NUDGE * arrow.solve(pull))
+            costs[j] = np.clip(1 + change / (_NUDGE * squares), 0.25, 4)
+    return costs
+
+
 def _updated(
-    found: Evaluation, point: Array, tilt: Array, priors: Priors, logs: Array, low: Array, high: Array
+    found: Evaluation, point: Array, tilt: Array, priors: Priors, logs: Array, bounds: tuple[Array, Array], costs: Array
 ) -> tuple[Array, Array, Arrow]:
     """The best log strengths within bounds for the quadratic model at `point`, with the freedom and curvature there."""
     roughness, runs = priors.roughness, priors.runs
@@ -213,13 +236,15 @@ def _updated(
         degrees = 1 - precision * arrow.variances()
         left = strengths * (roughness @ (degrees / np.where(precision > 0, precision, 1)))
         with np.errstate(all="ignore"):
-            wish = np.nan_to_num(np.log(np.maximum(left, 1e-3 * _VANISHED) / (strengths * (roughness @ mode**2))))
+            wish = np.nan_to_num(
+                np.log(np.maximum(left, 1e-3 * _VANISHED) / (costs * strengths * (roughness @ mode**2)))
+            )
         # Freedom well below zero means that the scale is still taking up what these effects should explain.
         is_idle = (left > -_STARVED) & (left <= 0)
         wish = np.where(left < _VANISHED, np.minimum(wish, 0) * ~is_idle, wish).clip(-_STRIDE, _STRIDE)
         # The plain update creeps where the optimum is flat or at infinity, so a run of like steps lengthens.
         boost = np.where(wish * last > 0, 2 * boost, np.maximum(boost / 4, 1))
-        moved = np.clip(logs + np.clip(boost * wish, -_STRIDE, _STRIDE), low, high)
+        moved = np.clip(logs + np.clip(boost * wish, -_STRIDE, _STRIDE), *bounds)
         if (np.minimum(np.abs(wish), np.abs(moved - logs)) * np.sqrt(np.maximum(left, 1)) < 2e-3).all():
             break
         logs, last = moved, wish

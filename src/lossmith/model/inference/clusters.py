@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, warn
 from lossmith.hypotheses.designs.design import Design, Ones
 from lossmith.model.fitted import Model, Training
-from lossmith.model.inference.propagation import Jacobians
+from lossmith.model.inference.propagation import Jacobians, require_uncertainty
 from lossmith.model.inference.revisit import (
     batch_jacobians,
     require_same_rows,
@@ -24,6 +24,7 @@ from lossmith.model.inference.revisit import (
     surveyed_with,
     without_rows,
 )
+from lossmith.model.inference.shrinkage import own_coordinates, row_scores
 from lossmith.tables.columns import Level, Matrix, as_column
 from lossmith.tables.large.partitioned import Surveyed
 from lossmith.tables.table import Table
@@ -37,15 +38,18 @@ _MOST_CELLS = 4_000_000
 def cluster_meat(model: Model, purpose: str, training: Training, cluster: Any) -> tuple[Array, int]:
     """The sum over clusters of the outer products of their summed scores, and the number of clusters."""
     table, objective, point = training.setup.problem.table, training.setup.objective, training.point
+    size = len(require_uncertainty(model).covariance)
     if isinstance(table, Surveyed):
         require_same_rows(model, purpose, training)
-        sums = _streamed_sums(model, table, cluster, len(point))
+        sums = _streamed_sums(model, table, cluster, size)
         meat, count = sums.T @ sums, len(sums)
     else:
         batch, codes = objective.batches.first, _codes(table, cluster)
         total, scores, _ = scored_batch(objective.loss, point, 1, batch)
         require_unchanged(model, purpose, *total)
-        blocks = _sums(batch_jacobians(objective.loss, point, batch), scores, codes, len(point))
+        has_groups = own_coordinates(model) > 0
+        jacobians = model.predictors.jacobians(table) if has_groups else batch_jacobians(objective.loss, point, batch)
+        blocks = _sums(jacobians, scores, codes, size)
         meat, count = functools.reduce(np.add, (block.T @ block for block in blocks)), int(codes.max()) + 1
     name = f" of {cluster!r}" if isinstance(cluster, str) else ""
     if count < 2:
@@ -55,9 +59,15 @@ def cluster_meat(model: Model, purpose: str, training: Training, cluster: Any) -
     return meat, count
 
 
-def _sums(jacobians: Jacobians, scores: Mapping[int, Array], codes: Array, size: int) -> Iterator[Array]:
+def _sums(jacobians: Jacobians, scores: dict[int, Array], codes: Array, size: int) -> Iterator[Array]:
     """The summed score of each cluster in the order of their codes, a few clusters at a time."""
     count, each_row = int(codes.max()) + 1, np.arange(len(codes) + 1)
+    if not all(design.blocks for _, design in jacobians.values()):
+        sums = np.zeros((count, size))
+        for rows, found in row_scores(jacobians, scores, size):
+            np.add.at(sums, codes[rows], found)
+        yield sums
+        return
     step = max(_MOST_CELLS // size, 1)
     adders = {k: scipy.sparse.csc_array((scores[k], codes, each_row), (count, len(codes))) for k in jacobians}
     adders = adders if count <= step else {k: adder.tocsr() for k, adder in adders.items()}

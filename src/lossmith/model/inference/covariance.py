@@ -18,7 +18,7 @@ import pandas as pd
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.hypotheses.designs.design import CHUNK_CELLS, CrossProduct, backend, worth_threads
-from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.fitted import Model, Uncertainty
 from lossmith.model.inference.clusters import cluster_meat
 from lossmith.model.inference.propagation import Jacobians, covariances, require_uncertainty
 from lossmith.model.inference.revisit import (
@@ -27,16 +27,18 @@ from lossmith.model.inference.revisit import (
     noisy_training,
     require_same_rows,
     require_unchanged,
+    scored,
     scored_batch,
+    without_rows,
 )
-from lossmith.model.inference.shrinkage import Shrunk
+from lossmith.model.inference.shrinkage import Shrunk, own_coordinates, row_scores
 from lossmith.model.kinks.corners import is_kinked
 from lossmith.model.kinks.information import sandwich_parts
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
 from lossmith.solvers.curvature import Curvature
 from lossmith.tables.batches import add
-from lossmith.tables.large.partitioned import Surveyed
+from lossmith.tables.large.partitioned import Surveyed, each_part
 from lossmith.tables.table import Table
 from lossmith.threads import chunks, over_spans, single_threaded_blas
 
@@ -87,10 +89,10 @@ def _observed(model: Model) -> Uncertainty:
 
 def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
     purpose = "A robust standard error" if cluster is None else "A standard error by cluster"
-    usual, training = require_uncertainty(model), _training(model, purpose)
+    usual, training = require_uncertainty(model), noisy_training(model, purpose)
     objective, meat = training.setup.objective, None
     bread, batches = _observed(model).covariance, objective.batches
-    if is_kinked(objective, training.point):
+    if not isinstance(training, Shrunk) and is_kinked(objective, training.point):
         require_same_rows(model, purpose, training)
         # The usual covariance is then a sandwich already, whose meat allows for the rows that lie on a kink.
         hessian, meat = sandwich_parts(objective, training.point, training.setup.pilot)
@@ -99,7 +101,9 @@ def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
     if kind == "HC1" and count <= spent:
         raise InputError(f"HC1 needs more observations ({count:g}) than coefficients ({spent:g}). Use 'HC0'.")
     if cluster is None:
-        if meat is None or kind == "HC3":
+        if own_coordinates(model):
+            meat = _meat_beside_groups(model, purpose, kind, training.setup.problem.table)
+        elif meat is None or kind == "HC3":
             work = functools.partial(_meat, objective.loss, training.point, bread if kind == "HC3" else None)
             meat, alone, *sums = batches.total(work)
             require_unchanged(model, purpose, *sums)
@@ -110,23 +114,15 @@ def _sandwich(model: Model, kind: str, cluster: Any) -> Uncertainty:
         meat, groups = cluster_meat(model, purpose, training, cluster)
         factor = groups / (groups - 1) * (count - 1) / (count - spent) if kind == "HC1" else 1
         method, degrees = f"{kind} over {groups:,} clusters", groups - 1
+    own = slice(len(meat) - own_coordinates(model), len(meat))
+    meat[own] = meat[:, own] = 0
     covariance, undetermined = factor * bread @ meat @ bread, usual.undetermined
     if isinstance(training, Shrunk):
-        covariance += training.prior_share
+        covariance = training.weight**2 * covariance + training.prior_share
     if undetermined.any():
         # What is left of the information on a coefficient at a boundary must still show that it is lost.
         covariance += _lost_part(bread, undetermined, meat)
     return Uncertainty(covariance, undetermined, f"sandwich, {method}", degrees)
-
-
-def _training(model: Model, purpose: str) -> Training:
-    training = noisy_training(model, purpose)
-    if model.predictors.is_penalised and not isinstance(training, Shrunk):
-        raise InputError(
-            f"{purpose} is not offered beside re(), or for smooths under a loss with kinks. Use the default "
-            "errors, or leave out re(g) and give cluster='g', or write bs(x, df=5) for a spline without a penalty."
-        )
-    return training
 
 
 def _lost_part(bread: Array, undetermined: Array, meat: Array) -> Array:
@@ -173,6 +169,24 @@ def _meat(loss: RowLoss, point: Array, bread: Array | None, batch: Batch) -> tup
     work = functools.partial(_products, jacobians, scores, batch.weights, len(point), loss.compiled)
     threaded = worth_threads(batch.rows, sum(design.cells_per_row for _, design in jacobians.values()))
     return functools.reduce(add, over_spans(work, batch.rows, threaded)), alone, *sums
+
+
+def _meat_beside_groups(model: Model, purpose: str, kind: str, table: Table) -> Array:
+    """A row's score counts for the shared coefficients after its group's effect has taken its share."""
+    if kind == "HC3":
+        raise InputError(
+            "HC3 is not offered beside re(). Use 'HC1', which allows for the effective degrees of freedom."
+        )
+    meat, *sums = functools.reduce(add, each_part(table, functools.partial(_part_meat, without_rows(model))))
+    require_unchanged(model, purpose, *sums)
+    return meat
+
+
+def _part_meat(model: Model, table: Table) -> tuple[Array, float, float]:
+    (sums, scores), weights = scored(model, table), model.inputs.weights(table)
+    chunked = row_scores(model.predictors.jacobians(table), scores, len(require_uncertainty(model).covariance))
+    products = (found.T @ (found if weights is None else found / weights[rows, None]) for rows, found in chunked)
+    return functools.reduce(np.add, products), *sums
 
 
 def _products(

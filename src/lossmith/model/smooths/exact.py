@@ -15,7 +15,7 @@ from lossmith.model import least_squares
 from lossmith.model.assembly import assemble
 from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.location import exact_note, has_free_scale, without_noise
-from lossmith.model.objective import RowLoss
+from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.problem import Batch
 from lossmith.model.smooths.posterior import additive_predictors
 from lossmith.model.smooths.setup import Piece, SmoothSetup
@@ -63,7 +63,10 @@ def _limit(setup: SmoothSetup, point: Array, size: float) -> Model | None:
 
 def _unshrunk(setup: SmoothSetup, start: Array) -> Array:
     """The mean that comes nearest to the rows, under the scale of `start`. Priors only settle what the rows do not."""
-    point, objective, runs = start, setup.parted().objective, len(setup.hypothesis.runs)
+    point, runs = start, len(setup.hypothesis.runs)
+    # Each step must read the rows afresh, if it is to mend the rounding of the last.
+    rows = LikelihoodObjective(setup.objective.raw.loss, setup.objective.raw.batches)
+    objective = dataclasses.replace(setup.objective, raw=rows, is_parted=True)
     for _ in range(_STEPS):
         if not (found := objective.evaluate(point, 2)).is_finite:
             break

@@ -4,50 +4,69 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, SeparationError, listed
-from lossmith.hypotheses.formulas.encoder import Encoder, Part, Product
 from lossmith.hypotheses.formulas.features import Factor
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model import diagnosis
 from lossmith.model.assembly import assemble
-from lossmith.model.fitted import Model, Training, Uncertainty
+from lossmith.model.fitted import Model, Uncertainty
 from lossmith.model.inference.shrinkage import Shrunk
 from lossmith.model.kinks.corners import find_corners
-from lossmith.model.problem import Problem, encode, encode_all
+from lossmith.model.problem import Problem, encode_all
 from lossmith.model.smooths import kinks as smooth_kinks
 from lossmith.model.smooths.exact import exact_fit
+from lossmith.model.smooths.growth import grown
+from lossmith.model.smooths.monotone import Monotone, confined
 from lossmith.model.smooths.posterior import describe, prior_share
 from lossmith.model.smooths.scale import scale_tilt
 from lossmith.model.smooths.setup import SmoothSetup, set_up_smooths
 from lossmith.model.smooths.starts import smooth_start
+from lossmith.model.squares import SquaresObjective
 from lossmith.model.starts.values import start_values
 from lossmith.solvers import smoothness
 from lossmith.solvers.arrow import Arrow
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.objective import Solution, Stop
 from lossmith.solvers.smoothness import Posterior, Priors
-from lossmith.tables.large.partitioned import Surveyed
 
-_SAMPLE_ROWS, _CHECKED_ROWS, _POOLED = 3_000, 10_000, 5
+_SAMPLE_ROWS = 3_000
 # The curvature of a kinked loss is itself an estimate, so strengths that rest on it need not be settled finely.
 _SETTLED_KINKS = 0.01
 # Of the root mean square that a straight line adds to the predictor of a shape or scale.
 _SLOPE_STD = 3.0
 # Fewer rows than this to each coefficient of the mean are few.
-_THIN = 6
-# A smooth is given more splines when its residuals show a pattern of this many standard deviations,
-# until one curve would have more coefficients than this (by margins), or all its curves together.
-_PATTERN, _MOST_GROWN, _MOST_GROWN_IN_ALL = 4.0, {1: 160, 2: 600}, 1_200
+_THIN = 8
+# In units of log-likelihood.
+_PINCHED = 10.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Mode:
+    """The posterior's curvature and the `degrees` of freedom of each coefficient are known at the point `before`."""
+
+    posterior: Posterior
+    solution: Solution
+    before: Array
+    degrees: Array
+
+    @cached_property
+    def loss(self) -> float:
+        found = self.posterior.objective.evaluate(self.before, 2)
+        return found.value + float(found.gradient @ (self.solution.point - self.before))
 
 
 def fit_smooths(problem: Problem) -> Model:
     """The posterior mode, with the strength of each prior chosen by marginal likelihood."""
     _refuse_single_rows(problem)
+    last_loss = math.inf
     while True:
         setup = set_up_smooths(problem)
         start = smooth_start(setup)
@@ -56,10 +75,14 @@ def fit_smooths(problem: Problem) -> Model:
         setup, posterior, solution = _choose_stably(setup, start)
         if (limit := exact_fit(setup, start, solution.point)) is not None:
             return limit
-        encoders = _grown(setup, solution.point) if solution.succeeded else problem.encoders
+        free = _mode(setup, posterior, solution)
+        free_loss, mode = free.loss, _confined(setup, free)
+        # What a constraint costs may be the fault of the splines, for as long as more of them help.
+        is_pinched = min(mode.loss - free_loss, last_loss - mode.loss) > _PINCHED
+        encoders, notes = grown(setup, free.solution.point, free.degrees, is_pinched)
         if encoders == problem.encoders:
-            return _finish(setup, posterior, solution)
-        batches = encode_all(problem.table, problem.family, problem.inputs, encoders)
+            return _finish(setup, mode, solution.history, notes)
+        batches, last_loss = encode_all(problem.table, problem.family, problem.inputs, encoders), mode.loss
         problem = dataclasses.replace(problem, encoders=encoders, batches=batches)
 
 
@@ -74,7 +97,14 @@ def _refuse_single_rows(problem: Problem) -> None:
 
 def _priors(setup: SmoothSetup) -> Priors:
     tilt = functools.partial(scale_tilt, setup, setup.objective.raw.batches.sample(_SAMPLE_ROWS))
-    return Priors(setup.roughness, _on_slopes(setup), len(setup.hypothesis.runs), setup.leading, tilt)
+    pieces = [piece for piece in setup.pieces for _ in piece.roughness]
+    is_discrete = setup.whole.problem.family.domain.discrete
+    bending = [
+        j
+        for j, p in enumerate(pieces)
+        if is_discrete and isinstance(p.feature, Groups) and setup.leading[p.mixed.start]
+    ]
+    return Priors(setup.roughness, _on_slopes(setup), len(setup.hypothesis.runs), setup.leading, tilt, bending)
 
 
 def _on_slopes(setup: SmoothSetup) -> Array:
@@ -132,7 +162,7 @@ def _choose_from_cold(setup: SmoothSetup, cold: Array) -> tuple[Posterior, Solut
     objective, priors = setup.objective, _priors(setup)
     wanted = max(_SAMPLE_ROWS, 20 * len(cold), setup.plain.pilot.rows)
     has_levels = any(isinstance(p.feature, Groups) or isinstance(p.feature.by, Factor) for p in setup.pieces)
-    if 4 * wanted <= objective.rows and not has_levels:
+    if 4 * wanted <= objective.rows and not has_levels and not isinstance(objective.raw, SquaresObjective):
         sample = dataclasses.replace(objective, raw=objective.raw.sample(wanted))
         _, rough = smoothness.choose(
             sample, priors, smoothness.first_guess(sample, priors, cold, _stages(setup)), settled=1
@@ -148,62 +178,10 @@ def _choose_from_cold(setup: SmoothSetup, cold: Array) -> tuple[Posterior, Solut
     return posterior, solution
 
 
-def _grown(setup: SmoothSetup, point: Array) -> tuple[Encoder, ...]:
-    """The encoders, with more splines for each smooth whose residuals still have a pattern in its variables."""
-    problem = setup.whole.problem
-    growing = dict.fromkeys(
-        (piece.predictor, piece.feature)
-        for piece in setup.pieces
-        if isinstance(piece.feature, Smooth) and piece.feature.grows
-    )
-    if not growing:
-        return problem.encoders
-    table = problem.table.sampled if isinstance(problem.table, Surveyed) else problem.table
-    if table.rows > _CHECKED_ROWS:
-        table = table.take(np.sort(np.random.default_rng(0).choice(table.rows, _CHECKED_ROWS, replace=False)))
-    batch = setup.layout(encode(table, problem.family, problem.inputs, problem.encoders))
-    _, scores, _ = setup.objective.raw.loss.by_row(setup.objective.to_raw(point), 2, batch)
-    finer: dict[tuple[int, Smooth], Smooth] = {}
-    for k, smooth in growing:
-        # What the mean misses shows in every other parameter too, so the mean grows first.
-        if (k == 0 or not any(j == 0 for j, _ in finer)) and _pattern(
-            smooth.finer(table, 4).matrix(table), scores[k]
-        ) > _PATTERN:
-            grown = smooth.finer(problem.table, 2)
-            in_all = grown.size * len(grown.curves(""))
-            if smooth.size < grown.size <= _MOST_GROWN[len(grown.margins)] and in_all <= _MOST_GROWN_IN_ALL:
-                finer[k, smooth] = grown
-    encoders = list(problem.encoders)
-    for (k, smooth), grown in finer.items():
-        slot = setup.hypothesis.used[k]
-        products = encoders[slot].products
-        encoders[slot] = Encoder(
-            tuple(
-                Product((Part(p.term, grown),)) if p.is_penalised and p.parts[0].feature == smooth else p
-                for p in products
-            )
-        )
-    return tuple(encoders)
-
-
-def _pattern(splines: Any, scores: Array) -> float:
-    """By how many standard deviations the sums of scores between the knots of these splines are too large."""
-    cells, scores = splines.indices[splines.indptr[:-1]], scores * splines.sum(axis=1)
-    _, cells, counts = np.unique(cells, return_inverse=True, return_counts=True)
-    # A few skewed scores misjudge their own variance, so it is pooled with that of the cells around them.
-    around = np.ones(2 * _POOLED + 1)
-    squares, rows = (np.convolve(part, around)[_POOLED:-_POOLED] for part in (np.bincount(cells, scores**2), counts))
-    used = squares > 0
-    ratios = np.bincount(cells, scores)[used] ** 2 / (counts * squares / rows)[used]
-    return float((ratios - 1).sum() / np.sqrt(2 * max(len(ratios), 1)))
-
-
-def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model:
+def _mode(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> _Mode:
     point, solution = chosen.point, chosen
     if chosen.succeeded:
-        if len(constraints := _constraints(setup)):
-            posterior, point = smoothness.confine(posterior, point, constraints)
-        solution = posterior.minimise(point, 1e-7)
+        solution = posterior.minimise(point, max(1e-7, smoothness.blur(posterior, point)))
         if setup.objective.is_parted and not (solution.succeeded and solution.history[0] - solution.value < 0.1):
             # The tilt is a tangent, which holds the scale out of the funnel only near the point where it was taken.
             solution = dataclasses.replace(chosen, point=point, step=0 * point)
@@ -212,39 +190,38 @@ def _finish(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Model
     # The last step is too short to change the curvature, which is known at the point before it.
     before = solution.point - solution.step if solution.stop is Stop.CONVERGED else solution.point
     before = point if np.allclose(before, point, rtol=1e-12, atol=0) else before
-    free = dataclasses.replace(posterior, walls=np.zeros((0, 0)))
-    arrow, found = Arrow(free.evaluate(before, 2).hessian, free.runs), setup.objective.evaluate(before, 2)
-    loss = found.value + float(found.gradient @ (solution.point - before))
-    undetermined, notes = _boundaries(setup, solution, arrow)
-    degrees = posterior.degrees(before)
-    if is_blunt := bool(setup.corners.switches):
-        solution = dataclasses.replace(solution, point=smooth_kinks.sharpened(setup, posterior, solution.point))
-        loss = setup.whole.objective.evaluate(setup.objective.to_raw(solution.point), 0).value
-    predictors, covariance, undetermined = describe(setup, free, arrow, before, solution.point, degrees, undetermined)
-    uncertainty = Uncertainty(covariance, undetermined, "Bayesian, given the smoothness chosen by marginal likelihood")
-    model = assemble(
-        setup.plain,
-        solution.point[setup.plain_places],
-        [loss] if is_blunt else [*chosen.history, loss],
-        uncertainty,
-        notes,
+    return _Mode(posterior, solution, before, posterior.degrees(before))
+
+
+def _confined(setup: SmoothSetup, free: _Mode) -> _Mode:
+    cone = Monotone(setup)
+    if not cone.curves or np.array_equal(cone.entered(free.solution.point), free.solution.point):
+        return free
+    posterior, solution, walls = confined(setup, free.posterior, free.solution.point)
+    if not solution.succeeded:
+        raise _failure(setup, solution)
+    if free.solution.stop is Stop.BOUNDARY:
+        solution = dataclasses.replace(solution, stop=Stop.BOUNDARY, step=free.solution.step)
+    return _Mode(posterior, solution, solution.point, posterior.degrees(solution.point, walls))
+
+
+def _finish(setup: SmoothSetup, mode: _Mode, history: Sequence[float], notes: list[str]) -> Model:
+    posterior, solution = mode.posterior, mode.solution
+    arrow, loss = Arrow(posterior.evaluate(mode.before, 2).hessian, posterior.runs), mode.loss
+    undetermined, boundaries = _boundaries(setup, solution, arrow)
+    point, losses = solution.point, [*history, loss]
+    if setup.corners.switches:
+        point = smooth_kinks.sharpened(setup, posterior, point)
+        losses = [setup.whole.objective.evaluate(setup.objective.to_raw(point), 0).value]
+    predictors, covariance, undetermined = describe(
+        setup, posterior, arrow, mode.before, point, mode.degrees, undetermined
     )
-    raw = setup.objective.to_raw(solution.point)
-    if is_blunt or any(isinstance(piece.feature, Groups) for piece in setup.pieces):
-        training = Training(setup.whole, raw)
-    else:
-        training = Shrunk(setup.whole, raw, prior_share(setup, posterior, arrow))
-    return dataclasses.replace(model, predictors=predictors, degrees_of_freedom=float(degrees.sum()), training=training)
-
-
-def _constraints(setup: SmoothSetup) -> Array:
-    """Rows whose products with the shared coefficients may not be negative: splines rise with their coefficients."""
-    mixing = setup.objective.mixing
-    rows = [np.zeros((0, mixing.shape[1]))]
-    for piece in setup.pieces:
-        if isinstance(piece.feature, Smooth) and piece.feature.direction:
-            rows.append(piece.feature.direction * np.diff(np.eye(piece.feature.size), axis=0) @ mixing[piece.raw])
-    return np.concatenate(rows)
+    uncertainty = Uncertainty(covariance, undetermined, "Bayesian, given the smoothness chosen by marginal likelihood")
+    model = assemble(setup.plain, point[setup.plain_places], losses, uncertainty, [*boundaries, *notes])
+    weight = setup.objective.weight / setup.whole.objective.weight
+    training = Shrunk(setup.whole, setup.objective.to_raw(point), prior_share(setup, posterior, arrow), weight)
+    degrees = float(mode.degrees.sum())
+    return dataclasses.replace(model, predictors=predictors, degrees_of_freedom=degrees, training=training)
 
 
 def _on_plain(setup: SmoothSetup, solution: Solution) -> Solution:

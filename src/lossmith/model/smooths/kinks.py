@@ -17,6 +17,7 @@ from lossmith.families.switches import Rounded
 from lossmith.model.kinks.corners import Corners, typical_widths, with_widths
 from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.problem import Batch
+from lossmith.model.smooths.monotone import Monotone
 from lossmith.model.smooths.setup import SmoothSetup
 from lossmith.solvers.smoothness import Posterior, stepped
 
@@ -79,8 +80,12 @@ def sharpened(setup: SmoothSetup, posterior: Posterior, point: Array) -> Array:
     """The mode under the same priors, as the rounding is taken away."""
     exact = LikelihoodObjective(setup.whole.objective.loss, setup.objective.raw.batches)
     raw, share = setup.objective.to_raw(point), _share(setup)
-    widths = typical_widths(exact, raw, setup.corners)
+    widths, cone = typical_widths(exact, raw, setup.corners), Monotone(setup)
     while (share := share / _SHARPENING) > _SHARPEST:
         objective = dataclasses.replace(setup.objective, raw=with_widths(exact, setup.corners, share * widths))
-        point = stepped(dataclasses.replace(posterior, objective=objective), point, 1e-3 * share, 30).point
+        sharper = dataclasses.replace(posterior, objective=objective)
+        if cone.curves:
+            point = cone.minimise(sharper, point, 1e-3 * share, 30)[0].point
+        else:
+            point = stepped(sharper, point, 1e-3 * share, 30).point
     return point

@@ -27,15 +27,9 @@ def describe(
     shared, runs = hypothesis.shared, len(hypothesis.runs)
     covariance = mixing @ (mixing @ arrow.covariance).T
     groupings = [piece for piece in setup.pieces if isinstance(piece.feature, Groups)]
-    hidden, undetermined = np.zeros(len(raw), dtype=bool), np.zeros(shared, dtype=bool)
-    for piece in setup.pieces:
-        hidden[piece.raw] = piece in groupings
-        if isinstance(piece.feature, Smooth) and (sign := piece.feature.direction):
-            # A stiff spring still gives a little.
-            raw[piece.raw] = sign * np.maximum.accumulate(sign * raw[piece.raw])
+    order, undetermined = _order(setup), np.zeros(shared, dtype=bool)
     for k, span in setup.plain.hypothesis.spans.items():
         undetermined[hypothesis.spans[k]][: span.stop - span.start] = lost[span]
-    order = np.argsort(hidden[:shared], kind="stable")
     loadings = _loadings(setup, arrow, at, order) if runs else np.zeros(0)
     errors, terms = np.sqrt(np.abs(arrow.variances())), list[Term]()
     for piece in setup.pieces:
@@ -50,17 +44,32 @@ def describe(
         else:
             place = 0, loadings[(piece.raw.start - shared) // hypothesis.groups]
         terms.append(GroupTerm(*basics, math.nan, math.nan, std, errors[piece.mixed], *place, spare))
-    extra = runs + len(groupings)
-    covariance = scipy.linalg.block_diag(covariance[np.ix_(order, order)], np.eye(extra))
+    covariance = _in_coordinates(setup, covariance)
     terms.sort(key=lambda term: (term.predictor, term.start))
-    predictors = additive_predictors(setup, raw, tuple(terms), shared + extra)
-    return predictors, covariance, np.pad(undetermined[order], (0, extra))
+    predictors = additive_predictors(setup, raw, tuple(terms), len(covariance))
+    return predictors, covariance, np.pad(undetermined[order], (0, len(covariance) - shared))
 
 
 def prior_share(setup: SmoothSetup, posterior: Posterior, arrow: Arrow) -> Array:
-    """The part of the covariance that is owed to the priors, in a model without group effects."""
-    root = setup.objective.mixing @ (arrow.covariance * np.sqrt(posterior.precision))
-    return root @ root.T
+    """The part of the covariance that is owed to the priors. That is all of it beyond the shared coefficients."""
+    count, (runs, groups, _) = len(arrow.covariance), arrow.regressions.shape
+    regressions, precision = arrow.regressions.reshape(runs * groups, count), posterior.precision
+    spread = setup.objective.mixing @ arrow.covariance
+    share = spread @ (np.diag(precision[:count]) + regressions.T * precision[count:] @ regressions) @ spread.T
+    return _in_coordinates(setup, share)
+
+
+def _order(setup: SmoothSetup) -> Array:
+    """The shared coefficients as the covariance has them, with group effects last."""
+    is_hidden = np.zeros(setup.hypothesis.size, dtype=bool)
+    for piece in setup.pieces:
+        is_hidden[piece.raw] = isinstance(piece.feature, Groups)
+    return np.argsort(is_hidden[: setup.hypothesis.shared], kind="stable")
+
+
+def _in_coordinates(setup: SmoothSetup, shared: Array) -> Array:
+    extra = len(setup.hypothesis.runs) + sum(isinstance(piece.feature, Groups) for piece in setup.pieces)
+    return scipy.linalg.block_diag(shared[np.ix_(*[_order(setup)] * 2)], np.eye(extra))
 
 
 def _loadings(setup: SmoothSetup, arrow: Arrow, at: Array, order: Array) -> Array:

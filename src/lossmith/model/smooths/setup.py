@@ -26,6 +26,8 @@ from lossmith.model.kinks.corners import Corners
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch, Problem
 from lossmith.model.setup import Setup, mean_gram, set_up
+from lossmith.model.smooths.faint import unblurred
+from lossmith.model.squares import by_squares
 from lossmith.solvers.objective import Evaluation
 
 # The cells of the Hessian between the groups of the largest factor and all other coefficients.
@@ -87,7 +89,8 @@ class Mixed:
             hessian = self.pulled_back(self.pulled_back(found.hessian.T).T) if order == 2 else found.hessian
         mixed = Evaluation(found.value, gradient, np.ascontiguousarray(hessian))
         if order == 2:
-            self._last.clear()
+            for stale in list(self._last)[:-1]:
+                del self._last[stale]
             self._last[point.tobytes()] = mixed
         return mixed
 
@@ -206,7 +209,9 @@ def set_up_smooths(problem: Problem) -> SmoothSetup:
         spans = (slice(at + run * groups, at + (run + 1) * groups) for at in (hypothesis.shared, mixed))
         pieces.append(Piece(k, part.label, part.feature, columns, next(spans), next(spans), np.ones((1, groups))))
     mixing = scipy.linalg.block_diag(*blocks)
-    objective = Mixed(raw, mixing if len(mixing) < 200 else scipy.sparse.csr_array(mixing))
+    objective = Mixed(
+        by_squares(raw) or unblurred(raw), mixing if len(mixing) < 200 else scipy.sparse.csr_array(mixing)
+    )
     whole = Setup(problem, bases, raw, raw, np.zeros(raw.size), plain.notes)
     return SmoothSetup(plain, whole, objective, tuple(pieces), np.array(places, np.intp), layout)
 

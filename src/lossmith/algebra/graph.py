@@ -7,6 +7,7 @@ costs time in proportion to the graph, however deeply families are composed.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -179,11 +180,19 @@ def total(terms: Sequence[Node]) -> Node:
 
 
 def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    """Horner's rule, for coefficients from the constant term up."""
-    value = ZERO
-    for coefficient in reversed(coefficients):
-        value = value * x + coefficient
-    return value
+    """For coefficients from the constant term up."""
+    return _polynomial(tuple(coefficients))(x)
+
+
+@functools.cache
+def _polynomial(coefficients: tuple[float, ...]) -> Primitive:
+    def horner(x: Node) -> Node:
+        return functools.reduce(lambda value, coefficient: value * x + coefficient, reversed(coefficients), ZERO)
+
+    # The derivative of Horner's rule would take twice its operations, and the next one three times.
+    slope = [k * coefficient for k, coefficient in enumerate(coefficients)][1:]
+    name = f"_polynomial_{hash(coefficients) % 10**8}"
+    return Primitive(name, 1, lambda x: [polynomial(x, slope)], horner, {}, None)
 
 
 def in_order(outputs: Iterable[Node], done: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
@@ -245,6 +254,39 @@ def substituted(output: Node, replacements: Mapping[Node, Node]) -> Node:
     return new[output]
 
 
+def self_contained(
+    name: str, arity: int, expansion: Callable[..., Node], exact: Callable[..., Any] | None
+) -> Primitive:
+    """A function whose derivatives are those of `expansion` in its own arguments.
+
+    The chain rule is then applied once outside it, rather than at every step inside it for every predictor.
+    """
+    own = [variable((name, k)) for k in range(arity)]
+
+    @functools.cache
+    def graph(order: tuple[int, ...]) -> Node:
+        return derivative(graph(order[:-1]), own[order[-1]]) if order else expansion(*own)
+
+    @functools.cache
+    def partial(order: tuple[int, ...]) -> Primitive:
+        return Primitive(
+            f"_{name}_{''.join(map(str, order))}" if order else name,
+            arity,
+            lambda *args: [partial(tuple(sorted((*order, k))))(*args) for k in range(arity)],
+            lambda *args: substituted(graph(order), dict(zip(own, args, strict=True))),
+            {},
+            None if order else exact,
+        )
+
+    return partial(())
+
+
+@functools.cache
+def native(backend: str, name: str) -> Primitive:
+    """A call of a function, by its dotted name, that is made after all derivatives have been taken."""
+    return Primitive("_native", None, None, None, {backend: name}, None)
+
+
 def expanded(outputs: Sequence[Node], backend: str) -> list[Node]:
     """The same outputs, calling only primitives that `backend` has natively."""
     new: dict[Node, Node] = {}
@@ -262,5 +304,23 @@ def expanded(outputs: Sequence[Node], backend: str) -> list[Node]:
     if backend in ("numpy", "numba") and any(each.op == "call" and each.label.loop for each in new):
         from lossmith.algebra.loops import with_loops_run
 
-        return with_loops_run(outputs, backend)
-    return outputs
+        outputs = with_loops_run(outputs, backend)
+    return _for_numpy(outputs) if backend == "numpy" else outputs
+
+
+def _for_numpy(outputs: Sequence[Node]) -> list[Node]:
+    """The same values to the last bit, by fewer and cheaper calls. A compiler does this for itself."""
+    new: dict[Node, Node] = {}
+    either_order: dict[tuple[str, frozenset[Node]], Node] = {}
+    for current in in_order(outputs):
+        args = [new[arg] for arg in current.args]
+        new[current] = _choice(*args) if current.op == "where" else node(current.op, *args, label=current.label)
+        if current.op in ("+", "*"):
+            new[current] = either_order.setdefault((current.op, frozenset(args)), new[current])
+    return [new[output] for output in outputs]
+
+
+def _choice(condition: Node, then: Node, otherwise: Node) -> Node:
+    if condition.op == "<" and then.op == "constant" and set(condition.args) == {then, otherwise}:
+        return native("numpy", "numpy.maximum" if condition.args[1] is then else "numpy.minimum")(otherwise, then)
+    return native("numpy", "lossmith.algebra.on_arrays.where")(condition, then, otherwise)

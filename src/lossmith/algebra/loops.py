@@ -18,7 +18,19 @@ from typing import Any
 
 import numpy as np
 
-from lossmith.algebra.graph import ONE, ZERO, Node, Primitive, derivative, equal, in_order, node, variable, where
+from lossmith.algebra.graph import (
+    ONE,
+    ZERO,
+    Node,
+    Primitive,
+    derivative,
+    equal,
+    in_order,
+    native,
+    node,
+    variable,
+    where,
+)
 
 # Which arguments a derivative is taken in, by position and in order.
 Order = tuple[int, ...]
@@ -93,6 +105,12 @@ class Loop:
         return states, [along(self.result, order) for order in orders]
 
 
+def on_demand(arity: int, function: Callable[..., Node]) -> Loop:
+    """A dear function that few rows need. As a loop of no turns, it is computed for those rows alone."""
+    (unused,) = state_variables("unused", 1)
+    return Loop(arity, [State(unused, ZERO, ZERO, False)], unused > 0, function(*arguments(arity)), turns=1)
+
+
 class Run:
     """A loop together with the derivatives that are asked of it, for NumPy and for Numba."""
 
@@ -105,8 +123,8 @@ class Run:
     def call(self, backend: str, wanted: Node, args: Sequence[Node]) -> Node:
         """The node for the tuple of results."""
         if backend == "numba":
-            return _native(backend, f"loop_maths.{self._compiled_name}")(wanted, *args)
-        return _native(backend, f"{__name__}.run")(self.number, wanted, *args)
+            return native(backend, f"loop_maths.{self._compiled_name}")(wanted, *args)
+        return native(backend, f"{__name__}.run")(self.number, wanted, *args)
 
     @cached_property
     def _compiled_name(self) -> str:
@@ -147,25 +165,34 @@ class Run:
     def on_arrays(self, wanted: Any, args: Sequence[Any]) -> Any:
         """Rows leave the arrays as they finish. A value that is the same in all rows stays one number."""
         start, go_on, step, finish = self._functions
-        shape = np.broadcast_shapes(*map(np.shape, (wanted, *args)))
-        rows = np.flatnonzero(np.broadcast_to(wanted, shape))
+        shape = np.broadcast(wanted, *args).shape
+        chosen = np.flatnonzero(np.broadcast_to(wanted, shape))
         results = np.full((len(self.results), math.prod(shape)), np.nan)
-        given = [np.ravel(a)[0] if np.size(a) == 1 else np.broadcast_to(a, shape).ravel()[rows] for a in args]
-        states = list(map(np.asarray, start(*given)))
-        for _ in range(self.loop.turns if len(rows) else 0):
-            going = np.broadcast_to(go_on(*given, *states)[0], len(rows))
-            if not going.all():
-                for line, values in zip(results, finish(*_of_rows([*given, *states], ~going)), strict=True):
-                    line[rows[~going]] = values
-                if not going.any():
+        if not len(chosen):
+            return results.reshape(len(results), *shape)
+        every = [np.ravel(a)[0] if np.size(a) == 1 else np.broadcast_to(a, shape).take(chosen) for a in args]
+        given, rows, last = every, np.arange(len(chosen)), np.full((len(self.states), len(chosen)), np.nan)
+        states = list(map(np.float64, start(*given)))
+        for _ in range(self.loop.turns):
+            (going,) = go_on(*given, *states)
+            if np.count_nonzero(going) < np.size(going):
+                going = np.broadcast_to(going, len(rows))
+                kept, done = np.flatnonzero(going), np.flatnonzero(~going)
+                finished, rows = rows.take(done), rows.take(kept)
+                for line, values in zip(last, _of_rows(states, done), strict=True):
+                    line[finished] = values
+                if not len(rows):
                     break
-                rows, given, states = rows[going], _of_rows(given, going), _of_rows(states, going)
+                given, states = _of_rows(given, kept), _of_rows(states, kept)
             states = list(step(*given, *states))
+        for line, values in zip(results, finish(*every, *last), strict=True):
+            line[chosen] = values
+        results[:, chosen[rows]] = np.nan
         return results.reshape(len(results), *shape)
 
 
 def _of_rows(values: Sequence[Any], chosen: Any) -> list[Any]:
-    return [each[chosen] if np.ndim(each) else each for each in values]
+    return [each.take(chosen) if getattr(each, "ndim", 0) else each for each in values]
 
 
 def run(number: float, wanted: Any, *args: Any) -> Any:
@@ -178,11 +205,6 @@ def item(results: Any, position: float) -> Any:
 
 _ITEM = Primitive("_item", 2, None, None, {"numpy": f"{__name__}.item", "numba": "loop_maths.item"}, None)
 _run_of = functools.cache(Run)
-
-
-@functools.cache
-def _native(backend: str, name: str) -> Primitive:
-    return Primitive("_run", None, None, None, {backend: name}, None)
 
 
 def with_loops_run(outputs: Sequence[Node], backend: str) -> list[Node]:

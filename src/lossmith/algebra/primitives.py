@@ -9,9 +9,10 @@ from typing import Any
 
 import mpmath
 
-from lossmith.algebra.graph import Node, Operand, Primitive, equal, polynomial, total, where
+from lossmith.algebra.graph import Node, Operand, Primitive, equal, polynomial, self_contained, total, where
 
 PRIMITIVES: dict[str, Primitive] = {}
+ON_ARRAYS = "lossmith.algebra.on_arrays"
 
 
 def primitive(
@@ -33,6 +34,14 @@ def shorthand(
 ) -> Primitive:
     """Add a function that is differentiated through the way it is computed."""
     PRIMITIVES[name] = Primitive(name, arity, None, expansion, {}, exact, inline=True)
+    return PRIMITIVES[name]
+
+
+def composite(
+    name: str, expansion: Callable[..., Node], *, arity: int = 1, exact: Callable[..., Any] | None = None
+) -> Primitive:
+    """Add a long function that is differentiated through the way it is computed, in its own arguments."""
+    PRIMITIVES[name] = self_contained(name, arity, expansion, exact)
     return PRIMITIVES[name]
 
 
@@ -110,7 +119,11 @@ def _sigmoid(x: Node) -> Node:
 
 
 sigmoid: Primitive = primitive(
-    "sigmoid", lambda x: [sigmoid(x) * sigmoid(-x)], _sigmoid, exact=lambda x: 1 / (1 + mpmath.exp(-x))
+    "sigmoid",
+    lambda x: [sigmoid(x) * sigmoid(-x)],
+    _sigmoid,
+    exact=lambda x: 1 / (1 + mpmath.exp(-x)),
+    numpy=f"{ON_ARRAYS}.sigmoid",
 )
 softplus = primitive(
     "softplus",
@@ -148,7 +161,7 @@ logsumexp: Primitive = primitive(
 
 def _removable(name: str, direct: Callable[[Node], Node], series: list[float], exact: Callable[..., Any]) -> Primitive:
     """A ratio that is 0/0 at zero, where its power series takes over."""
-    return shorthand(name, lambda x: where(magnitude(x) < 0.1, polynomial(x, series), direct(x)), exact=exact)
+    return composite(name, lambda x: where(magnitude(x) < 0.1, polynomial(x, series), direct(x)), exact=exact)
 
 
 # (exp(x) - 1) / x, then 2 (exp(x) - 1 - x) / x^2, then log(1 + x) / x. Each is 1 at zero.

@@ -17,8 +17,9 @@ from lossmith.algebra.graph import (
     node,
     where,
 )
-from lossmith.algebra.loops import Loop, State, arguments, state_variables
+from lossmith.algebra.loops import Loop, State, arguments, on_demand, state_variables
 from lossmith.algebra.primitives import (
+    composite,
     exp,
     floor,
     log,
@@ -100,15 +101,20 @@ def _tweedie_term(j: Node, log_events: Node, shape: Node) -> Node:
     return (1 + shape) * _poisson_exponent(j, log_events) - stirling(j) - stirling(j * shape)
 
 
-def _tweedie_series(log_events: Node, shape: Node) -> Node:
+@functools.partial(on_demand, 2)
+def _many_events(log_events: Node, shape: Node) -> Node:
+    """Among many events the sum's derivatives blur, and Laplace's method is exact but for 1 / events^2."""
     events = exp(log_events)
-    total = _bell(_tweedie_term, (log_events, shape), events, events / (1 + shape), 1, math.inf)
-    # Among many events the sum's derivatives blur, and Laplace's method is exact but for 1 / events^2.
     variance = 1 / ((1 + shape) * events)
     counts = (events * (1 + variance / 2 + side * sqrt(variance)) for side in (-1, 1))
     rest = logsumexp(*(-stirling(j) - stirling(j * shape) for j in counts)) - math.log(2)
-    many = 0.5 * (log_events - log1p(shape)) + HALF_LOG_TWO_PI - variance / 24 + rest
-    return where(events < 1e6, total, many) + 0.5 * log(shape) - 2 * HALF_LOG_TWO_PI
+    return 0.5 * (log_events - log1p(shape)) + HALF_LOG_TWO_PI - variance / 24 + rest
+
+
+def _tweedie_series(log_events: Node, shape: Node) -> Node:
+    events = exp(log_events)
+    total = _bell(_tweedie_term, (log_events, shape), events, events / (1 + shape), 1, math.inf)
+    return where(events < 1e6, total, _many_events(log_events, shape)) + 0.5 * log(shape) - 2 * HALF_LOG_TWO_PI
 
 
 def _exact_tweedie_series(log_events: mpmath.mpf, shape: mpmath.mpf) -> mpmath.mpf:
@@ -123,7 +129,7 @@ def _exact_tweedie_series(log_events: mpmath.mpf, shape: mpmath.mpf) -> mpmath.m
 
 # log(y f(y)) at its own mean y, for a sum of a Poisson number of gamma amounts: the log of that number's mean
 # and the amounts' shape are the arguments.
-shorthand("tweedie_series", _tweedie_series, arity=2, exact=_exact_tweedie_series)
+composite("tweedie_series", _tweedie_series, arity=2, exact=_exact_tweedie_series)
 
 
 def _tweedie_tail(tail: Callable[[Node, Node], Node], nearer: Callable[[Node, Node], Node]) -> Term:
@@ -155,7 +161,7 @@ def _bessel_series(n: Node, x: Node) -> Node:
 
 
 # log(K(n + 1/2, x) / K(1/2, x)), a finite sum for whole n.
-shorthand(
+composite(
     "bessel_series",
     _bessel_series,
     arity=2,

@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 
 from lossmith.algebra.graph import Node, Primitive, polynomial, total, where
-from lossmith.algebra.primitives import exp, log, log1p, magnitude, primitive, shorthand
+from lossmith.algebra.primitives import ON_ARRAYS, composite, exp, log, log1p, magnitude, primitive
 
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
@@ -60,7 +60,7 @@ trigamma = primitive("trigamma", None, lambda x: _log_gamma(x, 2), exact=lambda 
 digamma = primitive(
     "digamma", lambda x: [trigamma(x)], lambda x: _log_gamma(x, 1), exact=mpmath.digamma, numpy="scipy.special.digamma"
 )
-lgamma = primitive("lgamma", lambda x: [digamma(x)], lambda x: _log_gamma(x, 0), numpy="scipy.special.gammaln")
+lgamma = primitive("lgamma", lambda x: [digamma(x)], lambda x: _log_gamma(x, 0), numpy=f"{ON_ARRAYS}.lgamma")
 gamma: Primitive = primitive(
     "gamma", lambda x: [gamma(x) * digamma(x)], lambda x: exp(lgamma(x)), numpy="scipy.special.gamma"
 )
@@ -158,10 +158,10 @@ def _log_i0e(x: Node) -> Node:
 
 
 # log(I0(x)) - x, for x >= 0.
-shorthand("log_bessel_i0e", _log_i0e, exact=lambda x: mpmath.log(mpmath.besseli(0, x)) - x)
+composite("log_bessel_i0e", _log_i0e, exact=lambda x: mpmath.log(mpmath.besseli(0, x)) - x)
 
 # log(a (a + 1) ... (a + n - 1)), without the huge parts of two log-gammas that cancel where a is large.
-log_rising = shorthand(
+log_rising = composite(
     "log_rising",
     lambda a, n: (a - 0.5) * log1p(n / a) + n * (log(a + n) - 1) + (stirling(a + n) - stirling(a)),
     arity=2,

@@ -9,7 +9,18 @@ import mpmath
 
 from lossmith.algebra.graph import Node, constant, where
 from lossmith.algebra.loops import Loop, State, arguments, state_variables
-from lossmith.algebra.primitives import exp, expm1, log, log1mexp, log1p, magnitude, maximum, primitive, shorthand
+from lossmith.algebra.primitives import (
+    composite,
+    exp,
+    expm1,
+    log,
+    log1mexp,
+    log1p,
+    magnitude,
+    maximum,
+    primitive,
+    shorthand,
+)
 from lossmith.algebra.special import HALF_LOG_TWO_PI, log_rising, stirling
 
 primitive("normal_quantile", numpy="scipy.special.ndtri")
@@ -101,13 +112,13 @@ def _exact_gamma_tails(a: mpmath.mpf, x: mpmath.mpf) -> tuple[mpmath.mpf, mpmath
     return mpmath.gammainc(a, 0, x, regularized=True), mpmath.gammainc(a, x, mpmath.inf, regularized=True)
 
 
-log_gamma_cdf = shorthand(
+log_gamma_cdf = composite(
     "log_gamma_cdf",
     lambda a, x: where(x < a + 2, _near_gamma_tail(a, x), log1mexp(_near_gamma_tail(a, x))),
     arity=2,
     exact=lambda a, x: _exact_log(*_exact_gamma_tails(a, x)),
 )
-log_gamma_sf = shorthand(
+log_gamma_sf = composite(
     "log_gamma_sf",
     lambda a, x: where(x < a + 2, log1mexp(_near_gamma_tail(a, x)), _near_gamma_tail(a, x)),
     arity=2,
@@ -129,7 +140,7 @@ def _exact_log_beta_cdf(a: mpmath.mpf, b: mpmath.mpf, odds: mpmath.mpf) -> mpmat
 
 
 # The log of the beta law's CDF at x, given as the odds x / (1 - x) so that both ends keep their digits.
-shorthand("log_beta_cdf", _log_beta_cdf, arity=3, exact=_exact_log_beta_cdf)
+composite("log_beta_cdf", _log_beta_cdf, arity=3, exact=_exact_log_beta_cdf)
 
 
 def _log_student_cdf(nu: Node, z: Node) -> Node:
@@ -146,7 +157,7 @@ def _exact_log_student_cdf(nu: mpmath.mpf, z: mpmath.mpf) -> mpmath.mpf:
     return mpmath.log(tail) if z < 0 else mpmath.log1p(-tail)
 
 
-log_student_cdf = shorthand("log_student_cdf", _log_student_cdf, arity=2, exact=_exact_log_student_cdf)
+log_student_cdf = composite("log_student_cdf", _log_student_cdf, arity=2, exact=_exact_log_student_cdf)
 
 
 def _log_between(cdf_low: Node, cdf_high: Node, sf_low: Node, sf_high: Node) -> Node:

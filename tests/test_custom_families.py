@@ -174,3 +174,30 @@ def test_any_text_gives_a_family_or_our_own_error(text, support):
     except ls.InputError:
         return
     testing.check_mass(family)
+
+
+def test_a_density_written_with_erfc_keeps_its_far_tail():
+    skewed = ls.family_from_log_density("log(erfc(-nu*y/sqrt(2))) - y^2/2 - log(2*pi)/2", parameters={"nu": "real"})
+    y = np.array([-30.0, -3, 2])
+    np.testing.assert_allclose(ls.nll(skewed, y, nu=2), -stats.skewnorm(2).logpdf(y), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "y", "values", "outside"),
+    [
+        ("log(choose(n, y)) + y*log(p) + (n - y)*log(1 - p)", {"support": "count", "known": {"n": "count"}},
+         300, {"n": 2000, "p": 0.2}, stats.binom(2000, 0.2).logpmf(300)),
+        ("log(y) - (y^2 + b^2)/2 + log(scipy.special.i0(y*b))", {"support": "positive"},
+         41.0, {"b": 40}, stats.rice(40).logpdf(41)),
+    ],
+    ids=["choose", "i0"],
+)  # fmt: skip
+def test_functions_that_overflow_are_safe_under_a_logarithm(text, options, y, values, outside):
+    assert ls.nll(ls.family_from_log_density(text, **options), y, **values) == pytest.approx(-outside, rel=1e-10)
+
+
+def test_what_cannot_declare_a_family_is_named():
+    with pytest.raises(ls.InputError, match="no support 'gamma'"):
+        ls.family("gamma")
+    with pytest.raises(ls.InputError, match=r"cannot call scipy\.stats"):
+        ls.family("positive")(lambda y, scale: stats.expon.logpdf(y, scale=scale))

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lossmith as ls
+from lossmith.families.registry import registered_families
 
 RECOGNISED = [
     ("(y - mu)**2", "gaussian", {}),
@@ -38,6 +39,8 @@ RECOGNISED = [
     ("where(abs(r) <= 1, r^2/2, abs(r) - 1/2)", "huber", {"nu": 1}),
     ("1 - cos(y - mu)", "von_mises", {}),
     ("abs(r)^1.5", "generalized_normal", {"nu": 1.5}),
+    ("-y*log(p) - (n - y)*log(1 - p)", "binomial", {}),
+    ("where(y == 0, mu, y*log(y/mu) - y + mu)", "poisson", {}),
 ]
 OWN = {
     "log(cosh(y - mu))": lambda r: np.logaddexp(r, -r) - np.log(2),
@@ -65,9 +68,21 @@ def test_no_constant_or_positive_factor_hides_a_family(case, factor, constant):
     assert (family.name, held(family)) == case[1:]
 
 
-@pytest.mark.parametrize("name", ["gaussian", "student_t", "asymmetric_laplace", "negative_binomial", "gumbel", "gev"])
+@pytest.mark.parametrize("name", [*(family.name for family in registered_families()), "hurdle_gamma"])
 def test_a_derived_loss_leads_back_to_its_family(name):
-    assert ls.family_from_loss(ls.derive(name).loss).name == name
+    # The exponential is the gamma with its dispersion held, which the loss of the mean cannot show.
+    assert ls.family_from_loss(ls.derive(name).loss).name == name.replace("exponential", "gamma")
+
+
+@pytest.mark.parametrize("name", ["hurdle_poisson", "zero_inflated_geometric", "von_mises", "multivariate_gaussian"])
+def test_so_does_the_loss_of_all_its_parameters(name):
+    derivation = ls.derive(name, estimate=ls.derive(name).family.options)
+    assert ls.family_from_loss(derivation.as_dict()["loss"]).name == name
+
+
+def test_so_does_the_loss_of_a_fit_to_labelled_classes(rng):
+    fit = ls.fit("y ~ 1", {"y": rng.choice(["ant", "bee", "cat", "dog"], 50)}, "categorical")
+    assert ls.family_from_loss(fit.derivation.loss).name == "categorical"
 
 
 def test_a_link_in_the_loss_becomes_the_link_of_the_family():
@@ -130,6 +145,10 @@ def test_a_loss_with_a_constant_normaliser_needs_no_residual():
         ("(y - mu)^2", {"support": "count"}, "normaliser depends on the prediction"),
         ("(y - mu)^1.5", {}, "need abs"),
         ("y^2", {}, "must compare"),
+        ("mean((y - mu)^2)", {}, "of one row"),
+        ("(y[1] - mu[1])^2 + abs(y[2] - mu[2])", {}, "depends on 'mu"),
+        ("-y*log(mu) - (trials - y)*log(1 - mu^2)", {}, "depends on 'trials'"),
+        ("where(y == 0, -log(k), mu - 2*y*log(mu) - log(1 - k))", {}, "No distribution"),
         ("abs(y - mu)^k", {}, "depends on 'k'"),
         ("abs(r)", {"support": "reel"}, "Did you mean 'real'"),
         ("abs(r)^power", {"pwer": 1}, "Did you mean 'power'"),

@@ -99,3 +99,11 @@ def test_any_word_may_be_a_name_and_comparisons_count():
     names = {name: sympy.Symbol(name, real=True) for name in ("beta", "E", "lambda", "a b")}
     expression = parse("beta^2 + E*(lambda == 0) + `a b` + pi", names)
     assert evaluate(expression, dict(zip(names.values(), (3, 5, 0, 7), strict=True))) == pytest.approx(21 + math.pi)
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"), [("offset(log(x))", "offset='"), ("Q('a b')", "back-ticks"), ("ns(x, df=3)", "smooth")]
+)
+def test_a_function_of_r_or_statsmodels_is_met_with_what_replaces_it(text, remedy):
+    with pytest.raises(InputError, match=remedy):
+        parse(text, {})

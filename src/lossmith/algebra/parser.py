@@ -41,12 +41,13 @@ _ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "tanh")},
     **dict.fromkeys(("loggamma", "gammaln"), "lgamma"),
     "Abs": "abs",
+    "comb": "choose",
     "expit": "sigmoid",
     "ln": "log",
     "maximum": "max",
     "minimum": "min",
 }
-_EXPLOSIVE = {"exp", "expm1", "sinh", "cosh", "gamma", "lgamma", "lbeta", "factorial"}
+_EXPLOSIVE = {"exp", "expm1", "sinh", "cosh", "gamma", "lgamma", "lbeta", "factorial", "choose"}
 _CONSTANTS = {"pi": sympy.pi, "inf": sympy.oo, "nan": sympy.nan}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _COMPARISONS = {
@@ -59,6 +60,10 @@ _COMPARISONS = {
 }
 _SHORTHANDS: dict[str, tuple[int | None, Callable[..., sympy.Expr]]] = {
     "I": (1, lambda x: x),
+    # SymPy writes its own erfc(-x) as 2 - erfc(x), which has no digits in the tail.
+    "erfc": (1, lambda x: 2 * FUNCTIONS["normal_cdf"](-sympy.sqrt(2) * x)),
+    "i0": (1, lambda x: sympy.exp(FUNCTIONS["log_bessel_i0e"](abs(x)) + abs(x))),
+    "choose": (2, lambda n, k: sympy.exp(sympy.loggamma(n + 1) - sympy.loggamma(k + 1) - sympy.loggamma(n - k + 1))),
     "log2": (1, lambda x: sympy.log(x) / sympy.log(2)),
     "log10": (1, lambda x: sympy.log(x) / sympy.log(10)),
     "logit": (1, lambda p: sympy.log(p) - sympy.log(1 - p)),
@@ -66,6 +71,18 @@ _SHORTHANDS: dict[str, tuple[int | None, Callable[..., sympy.Expr]]] = {
     "factorial": (1, lambda n: FUNCTIONS["gamma"](n + 1)),
     "max": (None, sympy.Max),
     "min": (None, sympy.Min),
+}
+_COMMONEST = "log exp sqrt abs min max where log1p sigmoid lgamma normal_cdf sin"
+# Functions that people bring from R and statsmodels, and what takes their place.
+_INSTEAD = {
+    "offset": "An offset is an option, as in offset='log(exposure)'.",
+    "Surv": "Put the time left of the ~, and name the event as an option, as in event='died'.",
+    "cbind": "Put the successes left of the ~, and give the option trials. For several responses, write a + b ~ x.",
+    "Q": "A name with spaces or symbols goes between back-ticks.",
+    "relevel": "Write C(g, reference='b').",
+    "ifelse": "Write where(test, a, b).",
+    **dict.fromkeys(("ns", "cr", "cs", "pb", "lo"), "Write s(x) for a smooth, or bs(x, df=5) for a fixed spline."),
+    **dict.fromkeys(("mean", "sum"), "An expression is of one row. To centre a column in a formula, write center(x)."),
 }
 
 Resolver = Callable[[ast.expr], "sympy.Basic | None"]
@@ -130,7 +147,7 @@ def called_name(node: ast.expr) -> str | None:
     """The name of the function that `node` calls, without a prefix such as `np.`."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
         return None
-    name = re.sub(r"^(np|numpy|math)\.", "", node.func.id)
+    name = re.sub(r"^(np|numpy|math|(scipy\.)?special|torch|jnp)\.", "", node.func.id)
     return _ALIASES.get(name, name)
 
 
@@ -209,6 +226,10 @@ class _Translator:
                 return self.choice(test, then, otherwise)
             case ast.Call(args=[test, then, otherwise], keywords=[]) if called_name(node) == "where":
                 return self.choice(test, then, otherwise)
+            case ast.Call() if (function := called_name(node)) in _INSTEAD:
+                raise InputError(f"There is no function {function!r}. {_INSTEAD[function]}")
+            case ast.Call(args=[ast.Constant(value=0), x], keywords=[]) if called_name(node) == "besseli":
+                return _call("i0", [self.number(x)])
             case ast.Call(args=args, keywords=[]) if function := called_name(node):
                 return _call(function, [self.number(arg) for arg in args])
         raise InputError(
@@ -266,7 +287,8 @@ def _call(name: str, args: list[sympy.Expr]) -> sympy.Expr:
     elif name == "where":
         arity, function = 3, sympy.Piecewise
     else:
-        raise unknown("function", name, [*_SHORTHANDS, *(f for f in FUNCTIONS if f not in OVER_A_VARIABLE), "where"])
+        known = [*_COMMONEST.split(), *_SHORTHANDS, *(f for f in FUNCTIONS if f not in OVER_A_VARIABLE)]
+        raise unknown("function", name, known)
     if not args or arity not in (None, len(args)):
         raise InputError(f"{name} takes {arity or 'one or more'} argument(s), and was given {len(args)}.")
     # SymPy would work out gamma(10**9) or floor(exp(10**9)) digit by digit.

@@ -26,6 +26,7 @@ from lossmith.families.numerics.structure import symmetry_of
 from lossmith.families.tracing import traced
 
 MAX_PARAMETERS = 12
+_SUPPORTS = ("real", "positive", "nonnegative", "unit", "unit_or_zero", "angle", "count", "binary")
 _FORMS = (*FORMS, "lowest", "highest")
 # What `fit` already takes by keyword. A parameter with such a name has the option `name_` instead.
 _TAKEN = frozenset(
@@ -60,8 +61,10 @@ def family_from_log_density(
     >>> family_from_log_density("log(rate) - rate*y", "positive", {"rate": "positive"})
     <family custom(rate)>
     """
-    if support in ("classes", "bound") or not isinstance(name, str) or not isinstance(about, str):
-        raise InputError("A family needs a name that is text, and a support such as 'real', 'positive' or 'count'.")
+    if support not in _SUPPORTS:
+        raise unknown("support", support, _SUPPORTS)
+    if not isinstance(name, str) or not isinstance(about, str):
+        raise InputError("A family's name and about are text.")
     for form in forms.keys() - set(_FORMS):
         raise unknown("closed form or option called", form, [*_FORMS, "name", "about", "known", "links", "start"])
     knowns = tuple(Known(key, domain_named(domain).name) for key, domain in (known or {}).items())
@@ -100,6 +103,8 @@ def family(support: str = "real", **parameters: str) -> Callable[[Callable[..., 
     """
     if not isinstance(support, str):
         raise InputError("Give the decorator its arguments, as in @ls.family(support='real', mu='real').")
+    if support not in _SUPPORTS:
+        raise unknown("support", support, _SUPPORTS)
 
     def decorate(function: Callable[..., Any]) -> Family:
         names = list(inspect.signature(function).parameters)[1:]
@@ -110,8 +115,8 @@ def family(support: str = "real", **parameters: str) -> Callable[[Callable[..., 
             )
         domains = {key: parameters[key] for key in names} if parameters else names
         about = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
-        text = traced(function, ["y", *names])
-        return family_from_log_density(text, support, domains, name=function.__name__, about=about)
+        text, name = traced(function, ["y", *names]), function.__name__.replace("<lambda>", "custom")
+        return family_from_log_density(text, support, domains, name=name, about=about)
 
     return decorate
 
@@ -215,14 +220,12 @@ def _require_mass_of_one(family: Family) -> None:
         return
     mass, at = masses[wrong[0]], ", ".join(f"{name} = {values[wrong[0]]:g}" for name, values in trials.items())
     if not mass < 1e40:
-        found, remedy = "infinity", "Check its sign (a log-density is minus the loss) and the support."
+        found, remedy = "infinity", "Check that it is the density's logarithm, its sign, and the support."
     elif np.allclose(masses[masses != 0], mass, rtol=1e-6):
         found, remedy = f"{mass:.9g}", f"Add {-np.log(mass):.12g} to the log-density, or check the support."
     else:
-        found, remedy = (
-            f"{mass:.9g}",
-            "A term in the parameters, such as -log(sigma), is missing, or a domain is wrong.",
-        )
+        found = f"{mass:.9g}"
+        remedy = "A term in the parameters, such as -log(sigma), is missing, or a domain is wrong."
     raise InputError(
         f"The density {verb} to {found}, not 1, at {at}, where y is {family.domain.words}. {remedy} "
         "To have a loss normalised for you, use family_from_loss."

@@ -21,6 +21,7 @@ _INFIX = {
 _SPELLINGS = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
     "absolute": "abs({0})",
+    "binom": "choose({0}, {1})",
     "betaln": "lbeta({0}, {1})",
     "clip": "min(max({0}, {1}), {2})",
     "invert": "not {0}",
@@ -52,6 +53,9 @@ class _Term(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> _Term:
         return _applied(function.__name__, (*args, *options.values()))
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError("A log-density cannot call scipy.stats. Write its formula, with NumPy and scipy.special.")
 
     def __bool__(self) -> NoReturn:
         raise InputError("A log-density cannot branch with if, and, or, min or max. Use np.where(test, a, b), & and |.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +23,7 @@ from lossmith.algebra.textbook import exponential, split, written_out
 from lossmith.errors import InputError, listed, unknown
 from lossmith.families.derivation.explanation import Explanation, Step
 from lossmith.families.derivation.normalising import Normalised, Z, as_it_stands, by_residual
-from lossmith.families.derivation.recognition import MU, Match, Y, recognised, recognised_by_name
+from lossmith.families.derivation.recognition import MU, TESTS_FOR_ZERO, Match, Y, recognised, recognised_by_name
 from lossmith.families.derivation.to_loss import LOSS, Derivation, derive
 from lossmith.families.family import Family
 
@@ -30,6 +31,7 @@ SUPPORTS = ("real", "binary", "count", "positive", "nonnegative", "unit", "angle
 _RESPONSES = ("y", "y_true", "target", "actual")
 _PREDICTIONS = ("mu", "y_hat", "yhat", "y_pred", "pred", "prediction", "p", "f", "eta", "logit")
 _RESIDUALS = ("r", "e", "residual", "error")
+_SUBSCRIPTED = re.compile(r"`[^`]*`|\b\w+\[[^][`]*\]")
 
 
 def family_from_loss(
@@ -61,14 +63,17 @@ def explain_loss(
     supports = list(SUPPORTS) if support is None else [support]
     with bounded():
         given = _read(Text().write(loss) if isinstance(loss, sympy.Expr) else loss, constants)
-        parts = split(given, [MU], [Y])
-        if not (parts.loss.has(MU) and parts.loss.has(Y)):
+        predictions = [symbol for symbol in given.free_symbols if symbol.name.partition("[")[0] == "mu"]
+        responses = [symbol for symbol in given.free_symbols if symbol.name.partition("[")[0] == "y"]
+        parts = split(given, predictions, responses)
+        if not (parts.loss.has(*predictions) and parts.loss.has(*responses)):
             raise InputError("A loss must compare the response y with the prediction mu, as (y - mu)**2 does.")
         ones = dict.fromkeys(given.free_symbols - {Y, MU}, sympy.S.One)
-        varying, stable = parts.factor.xreplace(ones) * parts.loss, stabilise(parts.loss, [MU])
-    if others := sorted(symbol.name for symbol in stable.free_symbols - {Y, MU}):
-        if match := recognised_by_name(stable, supports):
-            return Assumption(given, match)
+        varying, stable = parts.factor.xreplace(ones) * parts.loss, stabilise(parts.loss, predictions)
+    others = sorted(symbol.name for symbol in stable.free_symbols - {Y, MU})
+    if (others or stable.has(*TESTS_FOR_ZERO)) and (match := recognised_by_name(stable, support)):
+        return Assumption(given, match)
+    if others:
         raise InputError(
             f"The loss depends on {listed(others)}, besides the response y and the prediction mu. Write a number "
             "in place of each, or use family_from_log_density for a family with more parameters."
@@ -81,12 +86,16 @@ def explain_loss(
         found = by_residual(varying, supports, name)
         if found is None:
             usual_support, prediction = _domains(varying)
-            found = as_it_stands([given.xreplace(ones), varying], support or usual_support, prediction, name)
+            forms = [form for form in (given.xreplace(ones), varying) if not form.has(sympy.zoo)]
+            found = as_it_stands(forms, support or usual_support, prediction, name)
     return Assumption(given, found)
 
 
 def _read(text: str, constants: Mapping[str, Any]) -> sympy.Expr:
-    tree = syntax_tree(text)
+    # A derivation names the parameters of classes and of several responses as mu[2] or phi[2,1].
+    tree = syntax_tree(
+        _SUBSCRIPTED.sub(lambda found: f"`{found[0].strip('`')}`", text) if isinstance(text, str) else text
+    )
     used = names_in(tree)
     names: dict[str, sympy.Expr] = {}
     for name, value in constants.items():
@@ -101,7 +110,9 @@ def _read(text: str, constants: Mapping[str, Any]) -> sympy.Expr:
         prediction = free[1 - free.index(response)]
     residual = None if response and prediction else next((name for name in _RESIDUALS if name in free), None)
     meanings = {response: Y, prediction: MU, residual: Y - MU}
-    names |= {name: meanings.get(name, sympy.Symbol(name, positive=True)) for name in free}
+    for name in free:
+        is_signed = name.startswith(("y[", "mu[", "phi["))
+        names[name] = meanings.get(name, sympy.Symbol(name, real=True, positive=None if is_signed else True))
     loss = translate(tree, names)
     if loss.has(sympy.I, sympy.zoo) or not loss.free_symbols:
         raise InputError(f"The loss {ast.unparse(tree)!r:.80} is not a real function of y and mu.")
@@ -115,9 +126,9 @@ def _domains(loss: sympy.Expr) -> tuple[str, str]:
     support, prediction = (
         "real" if found[0] else "positive" if found[2] else "unit" for found in (exists.any(axis=1), exists.any(axis=0))
     )
-    return {"unit": "binary", "positive": "positive"}.get(
-        prediction, support
-    ) if support == "real" else support, prediction
+    if support == "real" and prediction != "real":  # the loss does not limit y, so its prediction must
+        support = "binary" if prediction == "unit" else "positive"
+    return support, prediction
 
 
 @dataclass(frozen=True, repr=False)

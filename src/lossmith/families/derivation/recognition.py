@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +19,15 @@ from lossmith.algebra.emit import evaluate
 from lossmith.algebra.links import LINKS, Link
 from lossmith.algebra.stable import stabilise
 from lossmith.arrays import Array
+from lossmith.errors import InputError
 from lossmith.families.derivation.loss_names import scattered
 from lossmith.families.derivation.to_loss import derive
 from lossmith.families.family import Declared, Family, Parameter
+from lossmith.families.modifiers.zeros import WithZeros
 from lossmith.families.registry import registered_families
 
 Y, MU = sympy.symbols("y mu", real=True)
+TESTS_FOR_ZERO = (sympy.Eq(Y, 0), sympy.Ne(Y, 0), Y > 0)
 
 _NEAR_POINTS, _FAR_POINTS = 60, 3_000
 # The links on whose scale a loss may take its prediction, by the domain of the family's own parameter.
@@ -38,8 +43,8 @@ class Probes:
     second: Array
 
     @staticmethod
-    def over(support: Domain, prediction: Domain, loss: sympy.Expr) -> Probes:
-        rng, count = np.random.default_rng(0), _NEAR_POINTS + _FAR_POINTS
+    def over(support: Domain, prediction: Domain, loss: sympy.Expr, seed: int = 0) -> Probes:
+        rng, count = np.random.default_rng(seed), _NEAR_POINTS + _FAR_POINTS
         # A loss may change its ways at any size, and above all near a number that it mentions.
         numbers = [abs(n) for n in map(float, loss.atoms(sympy.Number)) if 1e-100 < abs(n) < 1e100]
         marks = [n**power for n in numbers for power in (1, -1, 0.5, -0.5)]
@@ -113,8 +118,7 @@ def _families(support: str) -> list[Declared]:
 
 def recognised(loss: sympy.Expr, supports: list[str]) -> Match | None:
     """The simplest family whose loss this is, up to terms in the response and a positive factor."""
-    # Of two families with one loss, the one with a free dispersion assumes less: gamma, not exponential.
-    families = [f for support in supports for f in sorted(_families(support), key=lambda f: len(f.parameters) != 2)]
+    families = [f for support in supports for f in sorted(_families(support), key=_preference)]
     for shapes, linked in itertools.product((0, 1), (False, True)):
         for candidate in (_candidate(family) for family in families if len(family.parameters) <= 2 + shapes):
             first = candidate.family.parameters[0]
@@ -125,20 +129,62 @@ def recognised(loss: sympy.Expr, supports: list[str]) -> Match | None:
     return None
 
 
-def recognised_by_name(loss: sympy.Expr, supports: list[str]) -> Match | None:
-    """The same for a loss that mentions further parameters, under the names that the family gives them."""
-    names = {symbol.name: symbol for symbol in loss.free_symbols - {Y, MU}}
-    families = (f for f in registered_families() if f.support in supports and len(f.data_symbols) == 1)
-    for family in sorted(families, key=lambda family: len(family.parameters)):
-        first, *others = family.parameters
-        if set(names) <= {p.name for p in others}:
-            own = derive(family).computable.xreplace({family.responses[0]: Y, first.symbol: MU})
-            probes, rng = Probes.over(family.domain, domain_named(first.domain), loss), np.random.default_rng(0)
-            settings = ({p: scattered(domain_named(p.domain), rng, 1, reach=0.7)[0] for p in others} for _ in range(3))
-            symbols = ({s: v for p, v in each.items() for s in (p.symbol, names.get(p.name))} for each in settings)
-            if all(factor_between(probes.losses(loss, values), probes.losses(own, values)) for values in symbols):
-                return Match(family, MU, {})
+def recognised_by_name(loss: sympy.Expr, support: str | None) -> Match | None:
+    """The same for a loss that is written in a family's own names, such as `sigma`, `trials` or `mu[2]`."""
+    given = {symbol.name: symbol for symbol in loss.free_symbols}
+    if "n" in given and "trials" not in given:
+        given["trials"] = given.pop("n")
+    families = [f for family in registered_families() for f in _sized(family, given)]
+    if loss.has(*TESTS_FOR_ZERO):
+        families += [WithZeros(f, hurdle) for f in families if _takes_zeros(f) for hurdle in (True, False)]
+    for family in sorted(families, key=_preference):
+        names = {symbol.name for symbol in (*family.data_symbols, *(p.symbol for p in family.parameters))}
+        if support in (None, family.support) and given.keys() <= names and _is_loss_of(family, loss, given):
+            return Match(family, MU, {})
     return None
+
+
+def _preference(family: Family) -> tuple[bool, bool, int]:
+    """Of two families with one loss, the one that assumes less comes first: hurdle_gamma, gamma, exponential."""
+    base = family.base if isinstance(family, WithZeros) else family
+    return base is family, len(base.parameters) != 2, len(base.parameters)
+
+
+def _takes_zeros(family: Family) -> bool:
+    return isinstance(family, Declared) and family.support in ("count", "positive", "unit")
+
+
+def _sized(family: Family, names: Collection[str]) -> Iterator[Family]:
+    """A family of classes or of several responses, for the labels that the names have in brackets."""
+    found = {label for name in names for label in re.findall(r"^(?:y|mu|width)\[(.*)\]$", name)}
+    labels = tuple(sorted(found, key=lambda label: (int(label) if label.isdecimal() else -1, label)))
+    if bool(labels) != (family.support == "classes" or len(family.responses) > 1):
+        return
+    # The first class has no parameter of its own, and under `ordinal` neither has the last.
+    for outcomes in (labels, ("first", *labels), ("first", *labels, "last")) if labels else [("y",)]:
+        with contextlib.suppress(InputError):
+            yield family.adapted(outcomes)
+
+
+def _is_loss_of(family: Family, loss: sympy.Expr, given: Mapping[str, sympy.Symbol]) -> bool:
+    """Whether the two agree at three settings of the further parameters, each with a factor of its own."""
+    predictions = [p for p in family.parameters if p.option == family.options[0]]
+    rng, values = np.random.default_rng(0), dict[sympy.Symbol, Any]()
+    for seed, response in enumerate(family.responses):
+        values[response] = Probes.over(family.domain, family.domain, loss, seed).y
+    for seed, p in enumerate(predictions):
+        probes = Probes.over(family.domain, domain_named(p.domain), loss, seed)
+        values[p.symbol] = np.array([probes.first, probes.second])
+    for known in family.known:  # trials, of which there are never fewer than successes
+        values[known.symbol] = values[family.responses[0]] + rng.integers(4, size=len(probes.y))
+    own = stabilise(-family.log_density, [p.symbol for p in predictions])
+    for _ in range(3):
+        further = (p for p in family.parameters if p not in predictions)
+        values |= {p.symbol: scattered(domain_named(p.domain), rng, 1, reach=0.7)[0] for p in further}
+        renamed = {given[symbol.name]: value for symbol, value in values.items() if symbol.name in given}
+        if not factor_between(evaluate(loss, renamed), evaluate(own, values)):
+            return False
+    return True
 
 
 def _readings(parameter: Parameter, link: Link) -> Iterator[tuple[sympy.Expr, str, str]]:

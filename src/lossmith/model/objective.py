@@ -14,7 +14,7 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.families.likelihood import LARGEST_LOG, Likelihood
-from lossmith.hypotheses.designs.design import CHUNK_CELLS, worth_threads
+from lossmith.hypotheses.designs.design import CHUNK_CELLS, are_fusable, fused_passes, worth_threads
 from lossmith.hypotheses.linear import Linear, LinearSweep
 from lossmith.kernels.kernel import MAX_CHUNK_ROWS, NUMPY_CHUNK_ROWS, Kernel, Sheet, kernel_for
 from lossmith.model.compact import CompactPass
@@ -41,6 +41,14 @@ class RowLoss:
         """The loss of a batch, and its gradient and Hessian in the coefficients as far as `order` asks."""
         kernel = self.kernel(batch, order)
 
+        if (
+            self.compiled
+            and type(self.hypothesis) is Linear
+            and not self.hypothesis.is_sparse
+            and are_fusable(batch.designs)
+        ):
+            return functools.reduce(add, over_spans(functools.partial(self._fused, kernel, point, batch), batch.rows))
+
         def over(span: slice) -> tuple[float, Array, Array]:
             sweep = self.hypothesis.sweep(point, batch.designs, kernel.pairs, self.compiled)
             value = 0.0
@@ -52,6 +60,31 @@ class RowLoss:
 
         threaded = worth_threads(batch.rows, self._cells_per_row(kernel, batch))
         return functools.reduce(add, over_spans(over, batch.rows, threaded))
+
+    def _fused(self, kernel: Kernel, point: Array, batch: Batch, span: slice) -> tuple[float, Array, Array]:
+        fused, hypothesis, sheet = fused_passes(), self.hypothesis, kernel.sheet(fused_passes().ROWS)
+        vectors = dict(enumerate([*batch.data, batch.weights, batch.offset]))
+        sheet.predictors[:, 0] = [value or 0 for value in self.held]
+        designs, spans = {k: batch.designs[slot] for k, slot in hypothesis.used.items()}, hypothesis.spans
+        predictors = [
+            fused.Predictor(
+                design.blocks,
+                design.stored(point[spans[k]]),
+                len(batch.data) + 1 + k,
+                kernel.constant[k],
+                LARGEST_LOG if k in self.likelihood.capped else math.inf,
+            )
+            for k, design in designs.items()
+        ]
+        pairs = [(list(designs).index(a), list(designs).index(b)) for a, b in kernel.pairs]
+        given = {line: values for line, values in vectors.items() if values is not None}
+        value, slopes, crosses = fused.sweep(kernel.function, sheet.cells, given, predictors, kernel.order, pairs, span)
+        gradient = [line[design.columns] for line, design in zip(slopes, designs.values(), strict=False)]
+        hessian = np.zeros((hypothesis.size,) * 2) if kernel.order == 2 else _NOTHING
+        for (a, b), cross in zip(kernel.pairs, crosses, strict=True):
+            hessian[spans[a], spans[b]] = cross[designs[a].columns][:, designs[b].columns]
+            hessian[spans[b], spans[a]] = hessian[spans[a], spans[b]].T
+        return value, np.concatenate([_NOTHING, *gradient]), hessian
 
     def passes(self, batches: Batches[Batch], order: int) -> Callable[[Array], tuple[float, Array, Array]]:
         """The function from coefficients to the `sums` over all batches."""

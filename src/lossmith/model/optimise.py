@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
@@ -35,13 +35,6 @@ _ROUGH_TOLERANCE = 0.5
 _PART_WAY = 0.01
 
 
-class _Cold(NamedTuple):
-    """The start to go back to if a sample misleads, and an estimate of its loss."""
-
-    point: Array
-    mean_loss: float
-
-
 def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObjective | None = None) -> Solution:
     """Minimise the objective. `pilot` is the same objective on a sample that represents every column."""
     pilot = objective if pilot is None else pilot
@@ -54,23 +47,20 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
         return (
             dataclasses.replace(solution, stop=Stop.NO_DESCENT) if _has_sunk(objective, start, solution) else solution
         )
-    cold = _Cold(start, pilot.evaluate(start, 2).value / pilot.weight)
     warm = _first_predictor_alone(pilot, start)
     if pilot is objective:
         if _has_dear_hessian(objective):  # one from part of the way stands in, as a sample's would
             rough = newton.minimise(objective, warm, tolerance=_PART_WAY * objective.rows, steps=30, rough=True)
-            warm = _carried_over(
-                objective, rough, objective, _Cold(warm, rough.history[0] / objective.weight), tolerance
-            )
+            warm = _carried_over(objective, rough, objective, warm, tolerance)
         return newton.minimise(objective, warm, tolerance=tolerance)
-    tolerance = (
-        min(_TOLERANCE_PER_ROW * objective.rows, _MOST_TOLERANCE) if objective.loss.compiled else _LARGE_TOLERANCE
-    )
+    tolerance = _LARGE_TOLERANCE
+    if not any(design.rests_on_few_rows() for design in pilot.batches.first.designs):
+        tolerance = min(_TOLERANCE_PER_ROW * objective.rows, _MOST_TOLERANCE)
     sample, rough = pilot, _rough(pilot, warm)
     if objective.rows // _GROWTH >= 3 * pilot.rows:
         sample = objective.sample(objective.rows // _GROWTH)
-        rough = _rough(sample, _carried_over(pilot, rough, sample, cold, _ROUGH_TOLERANCE))
-    return newton.minimise(objective, _carried_over(sample, rough, objective, cold, tolerance), tolerance=tolerance)
+        rough = _rough(sample, _carried_over(pilot, rough, sample, start, _ROUGH_TOLERANCE))
+    return newton.minimise(objective, _carried_over(sample, rough, objective, start, tolerance), tolerance=tolerance)
 
 
 def optimise_within(objective: LikelihoodObjective, base: Array, directions: Array) -> Solution:
@@ -161,20 +151,25 @@ def _first_predictor_alone(objective: LikelihoodObjective, start: Array) -> Arra
 
 
 def _carried_over(
-    sample: LikelihoodObjective, found: Solution, objective: LikelihoodObjective, cold: _Cold, tolerance: float
+    sample: LikelihoodObjective, found: Solution, objective: LikelihoodObjective, cold: Array, tolerance: float
 ) -> Array:
     """A point near the optimum of `objective`, from the solution on a sample of its rows."""
     scale = objective.weight / sample.weight
     # In NumPy, with few coefficients, the Hessian adds little to the cost of a pass.
     by_gradients = objective.loss.compiled or objective.size > _FEW_COEFFICIENTS
     warm = objective.evaluate(found.point, 1 if by_gradients else 2)
-    # A sample with few events can be separated, or leave a row outside the domain.
-    seems_better = warm.value <= cold.mean_loss * objective.weight
-    if not (warm.is_finite and (seems_better or not objective.evaluate(cold.point, 0).value < warm.value)):
-        return cold.point
-    if not found.succeeded or found.curvature is None or not found.curvature.is_definite or not by_gradients:
+    if not warm.is_finite:
+        return cold
+    stand_in = found.curvature if found.succeeded and found.curvature and found.curvature.is_definite else None
+    # By chance alone, a sample's optimum is this far from the true one in squared standard errors.
+    expected = objective.size * scale * objective.weight / objective.rows
+    is_near = stand_in is not None and warm.gradient @ stand_in.solve(warm.gradient) / scale < 5 * expected
+    # A sample with few events can be separated.
+    if not is_near and objective.evaluate(cold, 0).value < warm.value:
+        return cold
+    if stand_in is None or not by_gradients:
         return found.point
-    return newton.approach(objective, found.point, found.curvature, scale, tolerance)
+    return newton.approach(objective, found.point, stand_in, scale, tolerance)
 
 
 def _or_else(objective: LikelihoodObjective, point: Array, fallback: Array) -> Array:

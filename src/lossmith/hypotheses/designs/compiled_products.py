@@ -18,12 +18,12 @@ _BLAS_FROM_COLUMNS = 400
 _unsigned = np.uint64  # spares Numba's test for a negative index, which would stop vectorisation
 
 
-def jit(function: Callable[..., None]) -> Any:
+def jit(function: Callable[..., Any], signature: Any = None) -> Any:
     options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
     try:
-        return numba.njit(cache=True, **options)(function)
+        return numba.njit(signature, cache=True, **options)(function)
     except RuntimeError:  # nowhere to write: compile for this process alone
-        return numba.njit(**options)(function)
+        return numba.njit(signature, **options)(function)
 
 
 def add_product(block: Any, rows: slice, coefficients: Array, out: Array) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,9 @@ CHUNK_CELLS = 400_000
 _COMPACT_CELLS, _COMPACT_DENSE_CELLS = 250_000, 800_000
 # So few that a copy of them costs less than setting up a sweep.
 _FEW_CELLS = 50_000
+_FEW_ROWS = 20
+# Beyond this the copied rows of a fused pass no longer stay in cache.
+_FUSED_COLUMNS = 160
 
 
 class Ones:
@@ -47,6 +51,19 @@ def backend(compiled: bool) -> Any:
         compiled_products.add_product(np.ones((2, 2)), slice(0, 2), np.ones(2), np.zeros(2))
 
     return compiled_products
+
+
+@functools.cache
+def fused_passes() -> Any:
+    """The module that makes a whole pass over dense designs in compiled code."""
+    with collector_paused():
+        from lossmith.hypotheses.designs import fused
+
+    return fused
+
+
+def are_fusable(designs: Sequence[Design]) -> bool:
+    return all(d.is_dense and d.width for d in designs) and sum(d.width for d in designs) <= _FUSED_COLUMNS
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +115,15 @@ class Design:
     def has_levels(self) -> bool:
         """Whether a factor of many levels makes the cross product sparse."""
         return products.Levels in map(type, self.blocks) and not self.is_small
+
+    def rests_on_few_rows(self) -> bool:
+        """Whether some numeric column has most of its size from a few rows."""
+        for block in self.blocks:
+            if isinstance(block, np.ndarray) and self.rows:
+                squares = np.square(block, dtype=float)
+                if (np.einsum("ij->j", squares) ** 2 < _FEW_ROWS * np.einsum("ij,ij->j", squares, squares)).any():
+                    return True
+        return False
 
     def in_levels(self) -> Array:
         """Which of the model's columns belong to such factors."""
@@ -236,6 +262,11 @@ def normal_equations(
             return 0.0, np.zeros(design.size), cross
         left = target if coefficients is None else target - coefficients.dot(lines)
         return float(left.dot(left if weights is None else weights * left)), weighted.dot(left), cross
+    if compiled and are_fusable([design]) and not sparse:
+        start = design.stored(np.zeros(design.size) if coefficients is None else coefficients)
+        work = functools.partial(fused_passes().least_squares, design.blocks, start, target, weights, gram)
+        squares, moments, cross = functools.reduce(add, over_spans(work, design.rows))
+        return squares, moments[design.columns], cross[design.columns][:, design.columns] if gram else None
     using = backend(compiled)
     size = max(CHUNK_CELLS // (design.cells_per_row + 4), 256)
     stored = None if coefficients is None else design.stored(-coefficients)

@@ -82,3 +82,29 @@ def test_two_values_are_not_forced_to_be_counts(rng):
     table = {"x": x, "exposure": exposure, "happened": happened, "answer": happened + 1}
     assert ls.compare("happened ~ x", table, offset="log(exposure)", folds=3).best.family.name == "bernoulli"
     assert ls.compare("answer ~ x", table, folds=3).best.family.name == "categorical"
+
+
+def test_other_libraries_spellings_are_taken_or_answered(rows):
+    rows = rows[0].assign(y=rows[1])
+    assert ls.fit("y ~ a", data=rows).coefficients == ls.fit("y ~ a", rows).coefficients
+    with pytest.raises(ls.InputError, match="Give the rows"):
+        ls.fit("y ~ a")
+    for family, option, hint in [
+        ("poisson", "exposure", "offset='log"),
+        ("gaussian", "sigma_formula", "Did you mean 'sigma'"),
+        ("weibull", "censored", "Did you mean 'event'"),
+        ("poisson", "sigma", "no parameter 'sigma', only 'mu'"),
+    ]:
+        with pytest.raises(ls.InputError, match=hint):
+            ls.fit("y ~ a", rows, family, **{option: "a"})
+
+
+def test_several_responses_from_arrays(rng):
+    X = rng.normal(size=(200, 2))
+    Y = X @ rng.normal(size=(2, 3)) + rng.normal(size=(200, 3))
+    fit = ls.fit_arrays(X, Y, "multivariate_gaussian")
+    design = np.column_stack([np.ones(200), X])
+    np.testing.assert_allclose(fit.predict(X), design @ np.linalg.lstsq(design, Y)[0], atol=1e-7)
+    assert fit.evaluate(X, y=Y).nll == pytest.approx(-fit.log_likelihood / 200)
+    with pytest.raises(ls.InputError, match="has one response"):
+        ls.fit_arrays(X, Y)

@@ -1,5 +1,7 @@
 """Arrays, and the compiled, threaded, sampled path that large fits take."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -155,3 +157,15 @@ def test_separation_by_a_column_that_is_mostly_zero(rng, link, weight, rows):
     X[:6, 2], y[:6], weights[:6] = [1.5, 2, 2.5, 4, 7, 30], 1, weight
     with pytest.raises(ls.SeparationError, match="'x2'"):
         ls.fit_arrays(X, y, "bernoulli", link=link, weights=weights)
+
+
+@pytest.mark.parametrize("layout", ["C", "F", "float32", "narrow"])
+def test_a_fused_pass_gives_the_sums_of_the_plain_one(layout, rng):
+    X = rng.normal(size=(1_301, 3 if layout == "narrow" else 13))
+    X = {"F": np.asfortranarray(X), "float32": X.astype(np.float32)}.get(layout, X)
+    options = {"weights": rng.uniform(0, 2, len(X)), "offset": rng.normal(size=len(X)), "sigma": X[:, :2].copy()}
+    training = ls.fit_arrays(X, X[:, 0] + rng.standard_t(4, len(X)), "student_t", **options).model.training
+    loss, batch, point = training.setup.objective.loss, training.setup.problem.batches.first, training.point + 0.1
+    fused = dataclasses.replace(loss, compiled=True).sums(point, 2, batch)
+    for ours, plain in zip(fused, loss.sums(point, 2, batch), strict=True):
+        assert_allclose(ours, plain, rtol=1e-9, atol=1e-9)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -49,7 +50,11 @@ class FitBase:
         model = self.model
         matrices = [option for option in model.family.options if given_name(option) in model.predictors.columns]
         vectors = [option for option, source in model.recipe.sources.items() if source == given_name(option)]
-        arrays = [*matrices, *vectors, *(["y"] if model.inputs.labels == (given_name("y"),) else [])]
+        responses = [label[1:-1] for label in model.inputs.labels if re.fullmatch(r"\(y\d*\)", label)]
+        if "y" in given and len(responses) > 1:
+            table = table_of(given["y"], responses)
+            given = {**{o: v for o, v in given.items() if o != "y"}, **{name: table.column(name) for name in responses}}
+        arrays = [*matrices, *vectors, *responses]
         for option, value in given.items():
             shares_x = model.recipe.settings.get(option) == f"~ `{given_name('X')}`"
             if shares_x and not are_same(self._matrix("X", value), self._matrix("X", new)):

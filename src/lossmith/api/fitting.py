@@ -19,11 +19,10 @@ from lossmith.model.fitting import fit_model
 from lossmith.model.recipe import given_name, make_recipe
 from lossmith.model.storage.file import load_model
 from lossmith.tables.columns import as_matrix
-from lossmith.tables.files.wanted import named_in
-from lossmith.tables.table import as_table
+from lossmith.tables.table import table_for
 
 
-def fit(formula: str, table: Any, family: str | Family = "gaussian", **options: Any) -> Fit:
+def fit(formula: str, table: Any = None, family: str | Family = "gaussian", **options: Any) -> Fit:
     """Fit `formula` to `table` by maximum likelihood, assuming that the response follows `family`.
 
     `table` is a pandas, Polars or Arrow table, a dict of columns, or the path of a file. The options are:
@@ -40,8 +39,12 @@ def fit(formula: str, table: Any, family: str | Family = "gaussian", **options: 
     >>> round(fit("y ~ x", rows).coefficients["mu"]["x"], 2)
     0.94
     """
+    if table is None:
+        if "data" not in options:
+            raise InputError('Give the rows to fit, as in fit("y ~ x", table). For arrays there is fit_arrays(X, y).')
+        table = options.pop("data")  # as statsmodels and R call it
     recipe, arrays = make_recipe(formula, family, options)
-    rows = as_table(table, named_in(formula, options))
+    rows = table_for(table, formula, options)
     return announced(fit_model(recipe, rows.with_columns(arrays) if arrays else rows))
 
 
@@ -49,20 +52,28 @@ def fit_arrays(X: Any, y: Any, family: str | Family = "gaussian", *, intercept: 
     """Fit `y` to the columns of `X`, which are named x0, x1, ... Intercepts are added.
 
     `X` is a dense array of either order, which is not copied, or a SciPy sparse matrix. A further parameter takes
-    a matrix of its own (`sigma=Z`) or a number. `weights` and `offset` are arrays. The rest is as for `fit`.
+    a matrix of its own (`sigma=Z`) or a number. `weights` and `offset` are arrays, and `y` is a matrix where the
+    family has several responses. The rest is as for `fit`.
     """
     if not isinstance(intercept, numbers.Integral | np.bool_) or intercept not in (0, 1):
         raise InputError(f"intercept must be True or False, and is {intercept!r:.60}.")
     family, names = family_named(family), {"X": column_names(X)}
-    columns: dict[str, Any] = {given_name("X"): as_matrix("X", X), given_name("y"): y}
+    responses = _responses(y)
+    columns: dict[str, Any] = {given_name("X"): as_matrix("X", X), **responses}
     for option in family.options[1:]:
         value = options.get(option)
         if value is not None and not isinstance(value, str | numbers.Real):
             if value is not X:
                 columns[given_name(option)], names[option] = as_matrix(option, value), column_names(value)
             options[option] = f"~ `{given_name('X' if value is X else option)}`"
-    found = fit(f"`{given_name('y')}` ~ {int(intercept)} + `{given_name('X')}`", columns, family, **options)
+    found = fit(f"`{'` + `'.join(responses)}` ~ {int(intercept)} + `{given_name('X')}`", columns, family, **options)
     return Fit(dataclasses.replace(found.model, frame_columns=names)) if any(names.values()) else found
+
+
+def _responses(y: Any) -> dict[str, Any]:
+    if getattr(y, "ndim", 1) != 2 or y.shape[1] == 1:
+        return {given_name("y"): y}
+    return {given_name(f"y{j + 1}"): column for j, column in enumerate(np.asanyarray(y).T)}
 
 
 def load(path: str | os.PathLike[str]) -> Fit:

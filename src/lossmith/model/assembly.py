@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.catalogue.real import gaussian
+from lossmith.families.family import Family
 from lossmith.model import diagnosis
 from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.setup import Setup
@@ -45,9 +47,14 @@ def assemble(
     )
 
 
+@functools.lru_cache(maxsize=512)
+def _is_gaussian(family: Family) -> bool:
+    return bool(family.log_density == gaussian.log_density)
+
+
 def has_constant_gaussian_noise(setup: Setup) -> bool:
     problem = setup.problem
-    if problem.family.log_density != gaussian.log_density or (slot := problem.slots[1]) is None:
+    if not _is_gaussian(problem.family) or (slot := problem.slots[1]) is None:
         return False
     return problem.encoders[slot].names == ["Intercept"] and problem.slots[0] is not None
 

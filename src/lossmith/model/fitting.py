@@ -77,9 +77,7 @@ def _fit(problem: Problem, way: str | None) -> Model:
 
 
 def _is_wide(problem: Problem, way: str | None) -> bool:
-    if sum([design.size for design in problem.batches.first.designs]) < _THREADED_BLAS_FROM or way == "penalty":
-        return False
-    return sum(len(encoder.plain.names) for encoder in problem.encoders) >= _THREADED_BLAS_FROM
+    return way != "penalty" and sum([encoder.plain.size for encoder in problem.encoders]) >= _THREADED_BLAS_FROM
 
 
 def _by_likelihood_alone(problem: Problem) -> Model:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from lossmith.arrays import Array, Sparse
-from lossmith.hypotheses.designs.conditioning import Basis, condition
+from lossmith.hypotheses.designs.conditioning import ROUNDING, Basis, condition
+from lossmith.hypotheses.designs.design import normal_equations
 from lossmith.model.problem import Batch
 from lossmith.solvers.elimination import Eliminated
 from lossmith.tables.batches import Batches
 
 # What the levels leave of the intercept is the reference level's share of the rows, which may be one in many millions.
 _WEAK = 1e-9
-# The directions that the columns do not span are known to about this accuracy.
-_EXACT = 1e-10
-# In such a direction, a column that does less than this share of the most that any does takes no part.
+# A column whose share of a direction is smaller than this takes no part in it.
 _PART = 1e-6
 
 
@@ -32,6 +32,7 @@ def condition_levels(
     """As `condition`, which takes minutes on thousands of columns, and so is left only the others."""
     size, others = len(is_level), np.flatnonzero(~batches.first.designs[slot].in_levels())
     gram = gram_in(Basis.unchanged(size))
+    sizes = gram.diagonal()
 
     def widened(inner: Basis, levels: Array) -> Basis:
         kept, combinations = np.union1d(others[inner.kept], levels), np.zeros((size, len(inner.replaced)))
@@ -42,7 +43,7 @@ def condition_levels(
         return (gram_in(widened(inner, others[:0])) if inner.changes else gram[others][:, others]).toarray()
 
     inner = condition(among_others, is_level[others])[0]
-    basis = widened(inner, np.setdiff1d(np.flatnonzero(gram.diagonal()), others))
+    basis = widened(inner, np.setdiff1d(np.flatnonzero(sizes), others))
     gram = gram_in(basis) if len(basis.replaced) else Sparse(gram[basis.kept][:, basis.kept])
     if is_well_determined(gram):
         return basis, gram
@@ -51,14 +52,17 @@ def condition_levels(
     norms = np.sqrt(gram.diagonal())
     directions = Eliminated(gram).flat_directions() * norms[:, None]
     left = np.setdiff1d(np.arange(len(norms)), _last_columns(directions))
-    mixed = basis.expand(directions @ np.cos(np.arange(directions.shape[1])) / norms)
-    residual = np.sqrt(batches.total(lambda batch: _squares(batch, slot, mixed)) / batches.weight)
     stays = np.isin(basis.replaced, left)
     fewer = Basis(size, basis.kept[left], np.searchsorted(left, basis.replaced[stays]), basis.combinations[:, stays])
     is_whole = np.isin(np.flatnonzero(fewer.combinations.any(axis=1)), fewer.kept).all()
     gram = Sparse(gram[left][:, left])
-    if is_whole and residual <= _EXACT * np.abs(directions).sum() and is_well_determined(gram):
-        return fewer, gram
+    if is_whole and is_well_determined(gram):
+        # The rows themselves tell exactly from nearly, once the error of the directions is regressed away.
+        mixed = basis.expand(directions @ np.cos(np.arange(directions.shape[1])) / norms)
+        squares, moments = batches.total(functools.partial(_residual_sums, slot, fewer, mixed))
+        squares -= moments @ Eliminated(gram).solve(moments) / batches.weight
+        if squares <= batches.weight * (ROUNDING * np.sqrt(sizes) @ np.abs(mixed)) ** 2:
+            return fewer, gram
     basis, gram = condition(lambda each: gram_in(each).toarray(), is_level)
     return basis, Sparse(gram)
 
@@ -75,6 +79,8 @@ def _last_columns(directions: Array) -> list[int]:
     return last
 
 
-def _squares(batch: Batch, slot: int, coefficients: Array) -> float:
-    values = batch.designs[slot] @ coefficients
-    return float(values @ (values if batch.weights is None else batch.weights * values))
+def _residual_sums(slot: int, basis: Basis, coefficients: Array, batch: Batch) -> tuple[float, Array]:
+    design = batch.designs[slot]
+    return normal_equations(
+        basis.apply(design), batch.weights, design @ coefficients, None, gram=False, compiled=False
+    )[:2]

@@ -25,7 +25,8 @@ from lossmith.tables.large.partitions import PartitionedBatches
 
 _GROWTH, _FEW_COEFFICIENTS = 16, 16
 # Squared distances from the optimum, in standard errors, from which one last Newton step is enough.
-_SMALL_TOLERANCE, _LARGE_TOLERANCE = 1e-12, 1e-7
+# The Hessian is from before that step: in NumPy, near enough for standard errors to six digits.
+_SMALL_TOLERANCE_PER_ROW, _LARGE_TOLERANCE = 2e-14, 1e-7
 # Where a sample represents every column, every coefficient rests on many rows and the loss is nearly quadratic.
 # The last step then moves the predictors by about 1e-4, and leaves under 1e-5 of a standard error.
 _TOLERANCE_PER_ROW, _MOST_TOLERANCE = 4e-9, 4e-3
@@ -53,8 +54,7 @@ def optimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
             rough = newton.minimise(objective, warm, tolerance=_PART_WAY * objective.rows, steps=30, rough=True)
             warm = _carried_over(objective, rough, objective, warm, tolerance)
         return newton.minimise(objective, warm, tolerance=tolerance)
-    tolerance = _LARGE_TOLERANCE
-    if not any(design.rests_on_few_rows() for design in pilot.batches.first.designs):
+    if objective.loss.compiled and not any(design.rests_on_few_rows() for design in pilot.batches.first.designs):
         tolerance = min(_TOLERANCE_PER_ROW * objective.rows, _MOST_TOLERANCE)
     sample, rough = pilot, _rough(pilot, warm)
     if objective.rows // _GROWTH >= 3 * pilot.rows:
@@ -125,7 +125,7 @@ def _in_view(objective: LikelihoodObjective, view: View, start: Array) -> Soluti
 
 
 def _tolerance(objective: LikelihoodObjective) -> float:
-    return _LARGE_TOLERANCE if objective.loss.compiled else _SMALL_TOLERANCE
+    return _LARGE_TOLERANCE if objective.loss.compiled else _SMALL_TOLERANCE_PER_ROW * objective.rows
 
 
 def _has_dear_hessian(objective: LikelihoodObjective) -> bool:
@@ -147,7 +147,10 @@ def _first_predictor_alone(objective: LikelihoodObjective, start: Array) -> Arra
         return start
     restricted = Restricted(objective, start, np.r_[tuple(first)])
     rough = newton.minimise(restricted, start[restricted.free], tolerance=0.01 * objective.rows, steps=10, rough=True)
-    return _or_else(objective, restricted.whole(rough.point), start)
+    if len(rough.history) <= 2:  # it was roughly right already
+        return start
+    point = restricted.whole(rough.point)
+    return point if objective.evaluate(point, 2).is_finite else start
 
 
 def _carried_over(
@@ -170,7 +173,3 @@ def _carried_over(
     if stand_in is None or not by_gradients:
         return found.point
     return newton.approach(objective, found.point, stand_in, scale, tolerance)
-
-
-def _or_else(objective: LikelihoodObjective, point: Array, fallback: Array) -> Array:
-    return point if objective.evaluate(point, 2).is_finite else fallback

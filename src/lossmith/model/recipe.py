@@ -11,7 +11,7 @@ import numpy as np
 
 from lossmith.algebra.domains import domain_named
 from lossmith.algebra.links import link_named
-from lossmith.errors import InputError, unknown
+from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Family, Parameter
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.modifiers.recorded import CENSORING, TRUNCATION, observed
@@ -20,6 +20,14 @@ from lossmith.records import record
 
 ROW_OPTIONS = ("weights", "offset")
 METHOD_OPTIONS = ("solver", "penalty", "hypothesis", "seed", "start", "bounds")
+# What other libraries call our options.
+_ELSEWHERE = {
+    **dict.fromkeys(("scale", "dispersion", "dispformula"), "sigma"),
+    **dict.fromkeys(("censored", "status", "event_col", "event_observed"), "event"),
+    **dict.fromkeys(("sample_weight", "freq_weights"), "weights"),
+    "exposure": "offset",
+    "random_state": "seed",
+}
 
 
 @record("recipe")
@@ -64,7 +72,7 @@ def make_recipe(formula: str, family: str | Family, options: Mapping[str, Any]) 
     accepted = [*family.options, *row_options, "link", *METHOD_OPTIONS, *CENSORING, *TRUNCATION]
     for name in options:
         if name not in accepted:
-            raise unknown(f"option of the {family.name} family called", name, accepted)
+            raise _unknown_option(family, name, accepted)
     for known in family.known:
         if known.name not in options:
             raise InputError(f"The {family.name} family needs the option {known.name}: a column or a number.")
@@ -80,6 +88,19 @@ def make_recipe(formula: str, family: str | Family, options: Mapping[str, Any]) 
             sources[name], arrays[given_name(name)] = given_name(name), value
     methods = {name: options[name] for name in METHOD_OPTIONS if name in options}
     return Recipe(formula, family, settings, sources, _links(family, options.get("link", {})), methods), arrays
+
+
+def _unknown_option(family: Family, name: str, accepted: list[str]) -> InputError:
+    ours = _ELSEWHERE.get(name, name.removesuffix("_formula"))
+    if ours in accepted:
+        hint = "offset='log(exposure)'" if name == "exposure" else repr(ours)
+        return InputError(f"There is no option {name!r}. Did you mean {hint}?")
+    if ours in ("sigma", "nu", "tau"):
+        return InputError(
+            f"The {family.name} family has no parameter {ours!r}, only {listed(family.options)}. "
+            f"Leave {name} out, or choose a family that has it."
+        )
+    return unknown(f"option of the {family.name} family called", name, accepted)
 
 
 def _unescaped(option: str) -> str:

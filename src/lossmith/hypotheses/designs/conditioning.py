@@ -23,7 +23,7 @@ _WEAK = 1e-6
 # A Gram matrix cannot resolve a smaller share than this.
 _RESOLVED = 1e-11
 # A residual this small, relative to the terms that it was summed from, is rounding. 15 digits in a file give 5e-15.
-_ROUNDING = 2e-14
+ROUNDING = 2e-14
 _MAX_ROUNDS = 40
 
 
@@ -85,7 +85,7 @@ def condition(gram_in: Callable[[Basis], Array], is_level: Array) -> tuple[Basis
     norms, transform, kept = np.sqrt(gram.diagonal()), np.eye(basis.size), basis.kept
     for _ in range(_MAX_ROUNDS):
         exact = is_level[kept] & (np.count_nonzero(transform, axis=0) == 1)
-        dropped, weak, corrections = _examine(gram, _ROUNDING * (norms @ np.abs(transform)), exact)
+        dropped, weak, corrections = _examine(gram, ROUNDING * (norms @ np.abs(transform)), exact)
         transform[:, weak] -= transform @ corrections
         transform, kept = transform[:, ~dropped], kept[~dropped]
         replaced = np.flatnonzero(np.count_nonzero(transform, axis=0) > 1)

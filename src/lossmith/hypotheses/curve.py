@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from lossmith.tables.table import Table
 from lossmith.threads import chunks
 
 # A curve makes a temporary per operation, and these should stay in cache.
-_CHUNK_ROWS = 12_000
+CHUNK_ROWS = 12_000
 
 
 @record("curve")
@@ -59,83 +60,98 @@ class Curve(Encoder):
     def design(self, table: Table) -> Design:
         return inputs_design([feature.values(table) for feature in self.inputs])
 
-    @cached_property
-    def _graph(self) -> tuple[graph.Node, list[graph.Node], list[graph.Node]]:
-        names = [*(f"v{k}" for k in range(len(self.inputs))), *(f"p{k}" for k in range(len(self.parameters)))]
-        symbols = {name: sympy.Symbol(name, real=True) for name in names}
-        nodes = [graph.variable(symbol) for symbol in symbols.values()]
-        return lower(parse(self.expression, symbols)), nodes[: len(self.inputs)], nodes[len(self.inputs) :]
+    @property
+    def function(self) -> Function:
+        return _function(self.expression, len(self.inputs), self.parameters)
 
-    @cached_property
-    def _slopes(self) -> list[graph.Node]:
-        return [self._derivative(self._graph[0], j) for j in range(len(self.parameters))]
+    def lines(self, values: Array, design: Design, order: int, rows: slice | None = None) -> Array:
+        """A line for the curve and, as far as `order` asks, one per slope and then one per entry of `bends`."""
+        inputs = [block[rows or slice(None), 0] for block in design.blocks]
+        lines = np.empty((len(self.function.outputs(order)), len(inputs[0])))
+        with np.errstate(all="ignore"):
+            for part in chunks(slice(0, lines.shape[1]), CHUNK_ROWS):
+                self.function.fill(lines[:, part], values, [column[part] for column in inputs], order)
+            if order and not np.isfinite(lines[1:].sum()):
+                self.function.take_limits(lines, values, inputs, order)
+        return lines
+
+
+class Function:
+    """A curve's expression, with its derivatives in the parameters. It does not silence NumPy."""
+
+    def __init__(self, expression: str, inputs: int, parameters: tuple[str, ...]) -> None:
+        names = [*(f"v{k}" for k in range(inputs)), *(f"p{k}" for k in range(len(parameters)))]
+        symbols = {name: sympy.Symbol(name, real=True) for name in names}
+        self._variables = [graph.variable(symbol) for symbol in symbols.values()]
+        self._names, self._parameters = parameters, self._variables[inputs:]
+        self._value = lower(parse(expression, symbols))
+        self._slopes = [self._derivative(self._value, j) for j in range(len(parameters))]
+        self._code = dict[tuple[int, bool], Callable[..., tuple[Any, ...]]]()
 
     @cached_property
     def bends(self) -> dict[tuple[int, int], graph.Node]:
         """The second derivatives that are not zero."""
-        pairs = itertools.combinations_with_replacement(range(len(self.parameters)), 2)
+        pairs = itertools.combinations_with_replacement(range(len(self._names)), 2)
         found = {(a, b): self._derivative(self._slopes[a], b) for a, b in pairs}
         return {pair: node for pair, node in found.items() if node is not graph.ZERO}
 
     def _derivative(self, node: graph.Node, j: int) -> graph.Node:
         try:
-            return graph.derivative(node, self._graph[2][j])
+            return graph.derivative(node, self._parameters[j])
         except graph.NotDifferentiable as error:
             raise InputError(
-                f"The curve needs a derivative of {error} in {self.parameters[j]!r} that lossmith does not have. "
+                f"The curve needs a derivative of {error} in {self._names[j]!r} that lossmith does not have. "
                 "Write a number in its place, or the curve another way."
             ) from None
 
     @cached_property
     def without_slope(self) -> list[str]:
         """The parameters that move the curve only in jumps, or not at all."""
-        return [name for name, slope in zip(self.parameters, self._slopes, strict=True) if slope is graph.ZERO]
+        return [name for name, slope in zip(self._names, self._slopes, strict=True) if slope is graph.ZERO]
 
     @cached_property
     def at_corners(self) -> list[int]:
         """The parameters that place a change of formula, such as the break between two lines."""
-        value, _, parameters = self._graph
-        is_test = (n for n in graph.in_order([value]) if n.op in ("<", "<=") or getattr(n.label, "name", "") == "abs")
-        tested = set(graph.in_order(is_test))
-        return [j for j, parameter in enumerate(parameters) if parameter in tested]
+        nodes = graph.in_order([self._value])
+        tested = set(graph.in_order(n for n in nodes if n.op in ("<", "<=") or getattr(n.label, "name", "") == "abs"))
+        return [j for j, parameter in enumerate(self._parameters) if parameter in tested]
+
+    @cached_property
+    def _in_slopes(self) -> list[set[int]]:
+        used = (set(graph.in_order([slope])) for slope in self._slopes)
+        return [{j for j, parameter in enumerate(self._parameters) if parameter in nodes} for nodes in used]
 
     def linear_among(self, candidates: Sequence[int]) -> list[int]:
         """Those of the parameters, taken in turn, in all of which together the curve is linear."""
-        parameters, chosen = self._graph[2], list[int]()
+        chosen = list[int]()
         for j in candidates:
-            used = set(graph.in_order(self._slopes[k] for k in (*chosen, j)))
-            if used.isdisjoint(parameters[k] for k in (*chosen, j)):
+            if all(self._in_slopes[k].isdisjoint((*chosen, j)) for k in (*chosen, j)):
                 chosen.append(j)
         return chosen
 
-    @cached_property
-    def _functions(self) -> dict[tuple[int, bool], Callable[..., tuple[Any, ...]]]:
-        return {}
+    def outputs(self, order: int) -> list[graph.Node]:
+        return [self._value, *(self._slopes if order else ()), *(self.bends.values() if order == 2 else ())]
 
-    def _function(self, order: int, at_limits: bool) -> Callable[..., tuple[Any, ...]]:
-        if (order, at_limits) not in self._functions:
-            value, inputs, parameters = self._graph
-            outputs = [value, *(self._slopes if order else ()), *(self.bends.values() if order == 2 else ())]
-            outputs = _zero_absorbing(outputs) if at_limits else outputs
-            self._functions[order, at_limits] = numpy_function(outputs, [*inputs, *parameters])
-        return self._functions[order, at_limits]
+    def _run(self, values: Array, inputs: Sequence[Array], order: int, at_limits: bool) -> tuple[Any, ...]:
+        if (order, at_limits) not in self._code:
+            outputs = _zero_absorbing(self.outputs(order)) if at_limits else self.outputs(order)
+            self._code[order, at_limits] = numpy_function(outputs, self._variables)
+        return self._code[order, at_limits](*inputs, *values)
 
-    @np.errstate(all="ignore")
-    def lines(self, values: Array, design: Design, order: int, rows: slice | None = None) -> Array:
-        """A line for the curve and, as far as `order` asks, one per slope and then one per entry of `bends`."""
-        inputs = [block[rows or slice(None), 0] for block in design.blocks]
-        count = 1 + len(self.parameters) * (order > 0) + (len(self.bends) if order == 2 else 0)
-        lines = np.empty((count, len(inputs[0])))
-        for part in chunks(slice(0, lines.shape[1]), _CHUNK_ROWS):
-            found = self._function(order, False)(*(column[part] for column in inputs), *values)
-            for line, output in zip(lines, found, strict=True):
-                line[part] = output
-        if order and not np.isfinite(lines[1:].sum()):
-            limits = np.flatnonzero(~np.isfinite(lines[1:].sum(axis=0)))
-            found = self._function(order, True)(*(column[limits] for column in inputs), *values)
-            for line, output in zip(lines[1:], found[1:], strict=True):
-                line[limits] = output
-        return lines
+    def fill(self, lines: Array, values: Array, inputs: Sequence[Array], order: int) -> None:
+        for k, output in enumerate(self._run(values, inputs, order, False)):
+            lines[k] = output
+
+    def take_limits(self, lines: Array, values: Array, inputs: Sequence[Array], order: int) -> None:
+        """Mend the derivatives that came out as 0 times infinity."""
+        limits = np.flatnonzero(~np.isfinite(lines[1:].sum(axis=0)))
+        found = self._run(values, [column[limits] for column in inputs], order, True)
+        for line, output in zip(lines[1:], found[1:], strict=True):
+            line[limits] = output
+
+
+# One curve is often fitted many times over, to plates or to resamples, and its algebra costs more than a small fit.
+_function = functools.lru_cache(maxsize=64)(Function)
 
 
 def _zero_absorbing(outputs: list[graph.Node]) -> list[graph.Node]:
@@ -229,7 +245,10 @@ class _CurveSweep:
         self.size = size = len(self.curve.parameters)
         self.values, self.order = coefficients[:size], 2 if pairs and hypothesis.exact else 1
         self.others = hypothesis.others.sweep(coefficients[size:], designs, [p for p in pairs if p[0]], compiled)
-        self.slope_sums, self.bend_sums = np.zeros(size), np.zeros(len(self.curve.bends) if self.order == 2 else 0)
+        self.slope_sums, self.bend_sums = (
+            np.zeros(size),
+            np.zeros(len(self.curve.function.bends) if self.order == 2 else 0),
+        )
         self.crosses = {b: np.zeros((size, self.others.designs[b].width if b else size)) for a, b in pairs if not a}
         self.last: tuple[slice, Array] = slice(0), np.zeros(0)
 
@@ -269,6 +288,6 @@ class _CurveSweep:
         for b, sums in self.crosses.items():
             hessian[:size, spans[b]] = block = sums[:, self.others.designs[b].columns] if b else sums
             hessian[spans[b], :size] = block.T
-        for (a, b), total in zip(self.curve.bends if self.order == 2 else (), self.bend_sums, strict=True):
+        for (a, b), total in zip(self.curve.function.bends if self.order == 2 else (), self.bend_sums, strict=True):
             hessian[a, b] = hessian[b, a] = hessian[a, b] + total
         return hessian

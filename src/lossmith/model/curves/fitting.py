@@ -21,7 +21,7 @@ from lossmith.hypotheses.designs.design import Design
 from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.model import diagnosis
 from lossmith.model.assembly import assemble, has_constant_gaussian_noise, model_at
-from lossmith.model.curves.starts import CurveSquares, linear_parameters
+from lossmith.model.curves.squares import CurveSquares, linear_parameters
 from lossmith.model.fitted import Model, Uncertainty
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.optimise import optimise, optimise_within, with_curvature
@@ -33,11 +33,8 @@ from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.newton import rounding
 from lossmith.solvers.objective import Solution, Stop
 from lossmith.tables.batches import Batches
-from lossmith.tables.large.partitions import PartitionedBatches
 
-_START_ROWS, _NUDGE = 20_000, 1e-6
-# Residuals below about 1e-6 of the curve's size, as a multiple of the squares that rounding leaves.
-_FAINT = 1e19
+_START_ROWS, _NUDGE, _LOG_STEP = 20_000, 1e-6, 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,27 +58,18 @@ class CurveSetup(Setup):
 
 def fit_curve_problem(problem: Problem) -> Model:
     setup = _set_up(problem)
-    curve, bounds = (
-        setup.curved.curve,
-        (setup.curved.lower[setup.curved.spans[0]], setup.curved.upper[setup.curved.spans[0]]),
-    )
+    curved = setup.curved
+    curve, bounds = curved.curve, (curved.lower[curved.spans[0]], curved.upper[curved.spans[0]])
     given = np.array([math.nan if value is None else value for value in problem.recipe.methods["start"].values()])
     linear_parameters(curve, given, *bounds)
     if setup.objective.rows < len(given) + (setup.objective.size > len(given)):
         raise InputError(f"The curve has {len(given)} parameters and only {setup.objective.rows} rows. Use fewer.")
-    is_least_squares = not setup.curved.exact and problem.likelihood.link_names[0] == "identity"
-    squares = list(_least_squares_problems(setup, setup.few.batches, given, *bounds))
-    if is_least_squares and setup.few.rows == setup.objective.rows:
-        return _by_least_squares(setup, squares[0])
-    solved = [(each, found) for each in squares if (found := each.solve()) is not None]
-    # Newton's method judges steps by the loss, which is mostly rounding where there is next to no noise.
-    is_faint = is_least_squares and any(found.squares < _FAINT * each.blur(found.point) for each, found in solved)
-    if is_faint and not isinstance(setup.objective.batches, PartitionedBatches):
-        whole = _least_squares_problems(setup, setup.objective.batches, solved[0][1].point, *bounds)
-        return _by_least_squares(setup, next(whole))
-    fitted = [found.point for _, found in solved]
+    if not curved.exact and problem.likelihood.link_names[0] == "identity":
+        return _by_least_squares(setup, CurveSquares(curve, setup.objective.batches, given, *bounds))
+    solved = (CurveSquares(curve, rows, given, *bounds).solve(is_rough=True) for rows in _stand_ins(setup))
+    fitted = [found.point for found in solved if found is not None]
     starts = _feasible_starts(setup, [*fitted, np.where(np.isnan(given), 1, given)])
-    setup = _with_gram(setup, starts[0])
+    setup = _with_gram(setup, _mean_products(setup, starts[0]))
     return _model(setup, starts[0], _best(setup, starts))
 
 
@@ -115,25 +103,25 @@ def _set_up(problem: Problem) -> CurveSetup:
     return CurveSetup(problem, bases, objective, pilot, np.zeros(objective.size), others.notes)
 
 
-def _with_gram(setup: CurveSetup, point: Array) -> CurveSetup:
-    """The setup that knows how far each parameter moves the curve, near `point`."""
-
-    def products(batch: Batch) -> tuple[Array, int]:
+def _mean_products(setup: CurveSetup, point: Array) -> Array:
+    def products(batch: Batch) -> Array:
         slopes = setup.curved.slopes(point, batch.designs).blocks[0]
-        return slopes.T @ slopes, batch.rows
+        return slopes.T @ slopes
 
-    total, rows = setup.few.batches.total(products)
-    hypothesis = dataclasses.replace(setup.curved, grams=(*setup.curved.grams[:-1], total / rows))
+    return setup.few.batches.total(products) / setup.few.rows
+
+
+def _with_gram(setup: CurveSetup, gram: Array) -> CurveSetup:
+    """The setup that knows how far each parameter moves the curve, from the mean products of its slopes."""
+    hypothesis = dataclasses.replace(setup.curved, grams=(*setup.curved.grams[:-1], gram))
     loss = dataclasses.replace(setup.objective.loss, hypothesis=hypothesis)
     objective = LikelihoodObjective(loss, setup.objective.batches)
     pilot = objective if setup.pilot is setup.objective else LikelihoodObjective(loss, setup.pilot.batches)
     return dataclasses.replace(setup, objective=objective, pilot=pilot)
 
 
-def _least_squares_problems(
-    setup: CurveSetup, batches: Batches[Batch], start: Array, lower: Array, upper: Array
-) -> Iterator[CurveSquares]:
-    """The curve against the response, on each scale on which the first predictor may be a typical value of it."""
+def _stand_ins(setup: CurveSetup) -> Iterator[Batches[Batch]]:
+    """A few rows, with the response on each scale on which the first predictor may be a typical value of it."""
     family, link = setup.problem.family, setup.problem.likelihood.links[0]
 
     def columns(batch: Batch) -> list[Array]:
@@ -145,22 +133,24 @@ def _least_squares_problems(
         return [np.vstack([y, weights, offset, *(block[:, 0] for block in batch.designs[-1].blocks)])]
 
     with np.errstate(all="ignore"):
-        y, weights, offset, *inputs = np.hstack(batches.total(columns))
+        y, weights, offset, *inputs = np.hstack(setup.few.batches.total(columns))
         is_log_scale = family.support == "positive" and family.parameters[0].domain == "real"
         targets = [link.to_predictor(y), *([np.log(y)] if is_log_scale else [])]
     for target in targets:
-        if (rows := np.isfinite(target)).sum() >= len(start):
-            design, roots = inputs_design([column[rows] for column in inputs]), np.sqrt(weights[rows])
-            yield CurveSquares(setup.curved.curve, design, (target - offset)[rows], roots, start, lower, upper)
+        if (rows := np.isfinite(target)).sum() >= len(setup.curved.curve.parameters):
+            design = inputs_design([column[rows] for column in inputs])
+            yield Batches([Batch((target[rows],), weights[rows], offset[rows], (design,))])
 
 
 def _by_least_squares(setup: CurveSetup, squares: CurveSquares) -> Model:
-    if (found := squares.solve()) is None:
+    if (found := squares.solve_from(setup.few.batches)) is None:
         raise _bad_start(setup, np.where(np.isnan(squares.start), 1, squares.start))
     weight, link = setup.objective.weight, setup.problem.likelihood.links[1]
-    is_exact = found.squares <= squares.blur(found.point)
-    point = np.append(found.point, link.to_predictor(0 if is_exact else math.sqrt(found.squares / weight)))
-    setup = _with_gram(setup, point)
+    is_exact = found.squares <= squares.blur(found)
+    sigma = 0 if is_exact else math.sqrt(found.squares / weight)
+    below, scale, above = link.to_predictor(sigma * np.exp([-_LOG_STEP, 0, _LOG_STEP]))
+    point = np.append(found.point, scale)
+    setup = _with_gram(setup, found.slopes.T @ found.slopes / weight)
     if is_exact:
         note = (
             f"The residuals are all zero: the curve fits {listed(setup.problem.inputs.labels)} exactly, so sigma is 0, "
@@ -170,9 +160,9 @@ def _by_least_squares(setup: CurveSetup, squares: CurveSquares) -> Model:
         return assemble(setup, point, [-math.inf], uncertainty, [note])
     history = tuple(weight / 2 * (math.log(2 * math.pi * each / weight) + 1) for each in found.history)
     stop = Stop.CONVERGED if squares.has_converged(found) else Stop.STEP_LIMIT
-    hessian, free = setup.objective.evaluate(point, 2).hessian, np.flatnonzero(~setup.pinned(point))
-    hessian = hessian.copy()
-    hessian[-1, :-1] = hessian[:-1, -1] = 0  # it is at a minimum, but for rounding and corners
+    hessian, free = np.zeros((len(point),) * 2), np.flatnonzero(~setup.pinned(point))
+    hessian[:-1, :-1] = found.slopes.T @ found.slopes / sigma**2
+    hessian[-1, -1] = 2 * weight * (2 * _LOG_STEP / (above - below)) ** 2  # that of log sigma, through the link
     solution = Solution(point, history[-1], stop, history, 0 * point, Curvature(hessian[np.ix_(free, free)]))
     return _model(setup, point, _past_corners(setup, solution))
 
@@ -219,7 +209,7 @@ def _best(setup: CurveSetup, starts: list[Array]) -> Solution:
 
 def _past_corners(setup: CurveSetup, solution: Solution) -> Solution:
     """Newton stalls where the best place for a corner is on a row. The rest is then fitted with it held there."""
-    corners, objective = setup.curved.curve.at_corners, setup.objective
+    corners, objective = setup.curved.curve.function.at_corners, setup.objective
     if solution.stop not in (Stop.NO_DESCENT, Stop.STEP_LIMIT) or not corners:
         return solution
     axes = np.eye(objective.size)

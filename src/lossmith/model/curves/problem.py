@@ -31,11 +31,11 @@ _TILDE = re.compile(r"""(?:`[^`]*`|'[^']*'|"[^"]*"|[^~])*""")
 
 def prepare_curve(recipe: Recipe, table: Table) -> Problem:
     """The problem whose last encoder is the curve. That gives the first parameter itself, unless a link is named."""
-    tree = _sides(recipe.formula)[1]
-    recipe = _checked(recipe, names_in(tree))
+    left, tree, names = _sides(recipe.formula)
+    recipe = _checked(recipe, names)
     start = recipe.methods["start"]
     # As terms of a plain formula, the curve's columns get the usual checks and rows with gaps are dropped.
-    plain = prepare(dataclasses.replace(recipe, formula=plain_formula(recipe.formula, start, table)), table)
+    plain = prepare(dataclasses.replace(recipe, formula=_plain(left, names, start, table)), table)
     if sum(p.option == plain.family.options[0] for p in plain.family.parameters) > 1:
         raise InputError(f"The {plain.family.name} family needs several predictors, and a curve is one.")
     curve = _learn_curve(tree, tuple(start), plain.table)
@@ -48,8 +48,12 @@ def prepare_curve(recipe: Recipe, table: Table) -> Problem:
 
 def plain_formula(formula: str, parameters: Container[str], table: Table) -> str:
     """The formula that has the same response as a curve, and its columns for terms."""
-    left, tree = _sides(formula)
-    names = (name for name in names_in(tree) if name not in parameters)
+    left, _, names = _sides(formula)
+    return _plain(left, names, parameters, table)
+
+
+def _plain(left: str, used: list[str], parameters: Container[str], table: Table) -> str:
+    names = (name for name in used if name not in parameters)
     columns = [name for name in names if name in table or not is_constant_name(name)]
     if strange := [name for name in columns if name not in table]:
         hint = str(unknown("column", strange[0], table.names)).partition(". ")[2]
@@ -59,10 +63,12 @@ def plain_formula(formula: str, parameters: Container[str], table: Table) -> str
     return f"{left}~ " + " + ".join(f"`{name}`" for name in columns)
 
 
-def _sides(formula: str) -> tuple[str, ast.expr]:
+def _sides(formula: str) -> tuple[str, ast.expr, list[str]]:
+    """The text of the response, the curve, and the names in that."""
     responses_of(formula)  # refuses a formula that has none
     left = cast(re.Match[str], _TILDE.match(formula))[0]
-    return left, syntax_tree(formula[len(left) + 1 :].strip())
+    tree = syntax_tree(formula[len(left) + 1 :].strip())
+    return left, tree, names_in(tree)
 
 
 def _learn_curve(tree: ast.expr, parameters: tuple[str, ...], table: Table) -> Curve:
@@ -84,9 +90,9 @@ def _learn_curve(tree: ast.expr, parameters: tuple[str, ...], table: Table) -> C
             names[f"v{k}"] = f"v{len(inputs)}"
             inputs.append(feature)
     curve = Curve((), re.sub(r"\bv\d+\b", lambda name: names[name[0]], whole.expression), tuple(inputs), parameters)
-    if curve.without_slope:
+    if idle := curve.function.without_slope:
         raise InputError(
-            f"The curve has no slope in {listed(curve.without_slope)}, which cancels out or only places a jump, so it "
+            f"The curve has no slope in {listed(idle)}, which cancels out or only places a jump, so it "
             "cannot be estimated. Write a number there, or a smooth step such as sigmoid((x - at) / width)."
         )
     return curve

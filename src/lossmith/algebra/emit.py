@@ -46,9 +46,8 @@ def emit(outputs: Sequence[Node], inputs: Mapping[Node, str], backend: str) -> C
                 raise InputError(f"The function {node.label.name} cannot be used in a log-density.")
             modules.add(node.label.native[backend].rpartition(".")[0])
             text = f"{node.label.native[backend]}({', '.join(args)})"
-        elif node.op == "where":
-            form = "{1} if {0} else {2}" if backend == "numba" else "numpy.where({0}, {1}, {2})"
-            text = form.format(*args)
+        elif node.op == "where":  # for NumPy it has become a call
+            text = "{1} if {0} else {2}".format(*args)
         else:
             text = f"-{args[0]}" if node.op == "negative" else f"{args[0]} {node.op} {args[1]}"
         names[node] = f"t{len(lines)}"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import sympy
 
 from lossmith.algebra import graph
 from lossmith.algebra.emit import Code, define, emit, freeing
@@ -119,7 +120,7 @@ def kernel_for(likelihood: Likelihood, constant: tuple[bool, ...], order: int, c
 def _derivatives(
     likelihood: Likelihood, predictors: list[graph.Node], order: int
 ) -> tuple[graph.Node, list[graph.Node], dict[tuple[int, int], graph.Node]]:
-    loss, free = lower(likelihood.loss), likelihood.free
+    loss, free = lower(_mirrored(likelihood)), likelihood.free
     try:
         gradient = {k: graph.derivative(loss, predictors[k]) for k in free if order >= 1}
         hessian = {
@@ -133,6 +134,16 @@ def _derivatives(
     if likelihood.feasible.free_symbols:
         loss = graph.where(lower(likelihood.feasible), loss, math.inf)
     return loss, list(gradient.values()), {pair: h for pair, h in hessian.items() if h is not graph.ZERO}
+
+
+def _mirrored(likelihood: Likelihood) -> sympy.Expr:
+    """The loss. Where the two outcomes of a trial mirror each other, as under logit and probit, one does for both."""
+    loss, family, eta = likelihood.loss, likelihood.family, likelihood.predictors[0]
+    if family.support != "binary" or len(family.data_symbols) > 1:
+        return loss
+    y = family.responses[0]
+    failure, success = (loss.xreplace({y: sympy.Integer(outcome)}) for outcome in (0, 1))
+    return failure.xreplace({eta: (1 - 2 * y) * eta}) if failure.xreplace({eta: -eta}) == success else loss
 
 
 def _array_source(code: Code, data: int, scalar: list[bool]) -> str:

@@ -21,7 +21,7 @@ _WEAK = 1e-9
 _PART = 1e-6
 
 
-def is_well_determined(gram: Any) -> bool:
+def _is_well_determined(gram: Any) -> bool:
     sizes = gram.diagonal()
     return bool(np.isfinite(sizes).all() and sizes.all() and Eliminated(gram).smallest_pivot > _WEAK)
 
@@ -45,7 +45,7 @@ def condition_levels(
     inner = condition(among_others, is_level[others])[0]
     basis = widened(inner, np.setdiff1d(np.flatnonzero(sizes), others))
     gram = gram_in(basis) if len(basis.replaced) else Sparse(gram[basis.kept][:, basis.kept])
-    if is_well_determined(gram):
+    if _is_well_determined(gram):
         return basis, gram
 
     # Columns that are constant within levels, such as a region beside its postcodes.
@@ -56,7 +56,7 @@ def condition_levels(
     fewer = Basis(size, basis.kept[left], np.searchsorted(left, basis.replaced[stays]), basis.combinations[:, stays])
     is_whole = np.isin(np.flatnonzero(fewer.combinations.any(axis=1)), fewer.kept).all()
     gram = Sparse(gram[left][:, left])
-    if is_whole and is_well_determined(gram):
+    if is_whole and _is_well_determined(gram):
         # The rows themselves tell exactly from nearly, once the error of the directions is regressed away.
         mixed = basis.expand(directions @ np.cos(np.arange(directions.shape[1])) / norms)
         squares, moments = batches.total(functools.partial(_residual_sums, slot, fewer, mixed))

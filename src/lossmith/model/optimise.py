@@ -26,7 +26,7 @@ from lossmith.tables.large.partitions import PartitionedBatches
 _GROWTH, _FEW_COEFFICIENTS = 16, 16
 # Squared distances from the optimum, in standard errors, from which one last Newton step is enough.
 # The Hessian is from before that step: in NumPy, near enough for standard errors to six digits.
-_SMALL_TOLERANCE_PER_ROW, _LARGE_TOLERANCE = 2e-14, 1e-7
+_SMALL_TOLERANCE_PER_ROW, _LARGE_TOLERANCE = 4e-13, 1e-7
 # Where a sample represents every column, every coefficient rests on many rows and the loss is nearly quadratic.
 # The last step then moves the predictors by about 1e-4, and leaves under 1e-5 of a standard error.
 _TOLERANCE_PER_ROW, _MOST_TOLERANCE = 4e-9, 4e-3
@@ -172,4 +172,6 @@ def _carried_over(
         return cold
     if stand_in is None or not by_gradients:
         return found.point
-    return newton.approach(objective, found.point, stand_in, scale, tolerance)
+    # Newton's method would want two passes more, with a Hessian whose cost grows with its size.
+    patience = 1 + objective.size // 12
+    return newton.approach(objective, found.point, stand_in, scale, tolerance, patience)

@@ -10,12 +10,12 @@ import numpy as np
 
 from lossmith.arrays import Array, Sparse
 from lossmith.errors import InputError, listed
-from lossmith.hypotheses.designs.conditioning import Basis, condition, is_well_conditioned
+from lossmith.hypotheses.designs.conditioning import Basis, condition
 from lossmith.hypotheses.designs.design import normal_equations
 from lossmith.hypotheses.formulas.encoder import MAX_COEFFICIENTS
 from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.kernels.kernel import COMPILED_FROM_ROWS
-from lossmith.model.levels import condition_levels, is_well_determined
+from lossmith.model.levels import condition_levels
 from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.problem import Batch, Problem
 from lossmith.tables.batches import Batches
@@ -67,33 +67,43 @@ def set_up(problem: Problem, may_be_sparse: bool = False) -> Setup:
     sparse = [may_be_sparse and design.has_levels for design in batches.first.designs]
     wanted = max(batches.rows // 128, _PILOT_ROWS, PILOT_ROWS_PER_COEFFICIENT * size)
     # A sample in which every column is well represented vouches for all rows, which then need no pass.
-    bases = [Basis.unchanged(len(marks)) for marks in is_level]
-    pilot, grams = _pilot(batches, wanted, is_level, compiled, sparse)
-    if pilot is batches:
-        grams = []
-        for j, marks in enumerate(is_level):
-            gram_in = functools.partial(mean_gram, batches, j, compiled, sparse=sparse[j])
-            bases[j], gram = condition_levels(gram_in, marks, batches, j) if sparse[j] else condition(gram_in, marks)
-            grams.append(gram)
-        if any(basis.changes for basis in bases):
-            is_level = [marks[basis.kept] for marks, basis in zip(is_level, bases, strict=True)]
-            batches = batches.map(functools.partial(in_bases, tuple(bases)))
-            pilot, _ = _pilot(batches, wanted, is_level, compiled, sparse)
-    loss = RowLoss(problem.likelihood, problem.held, Linear(problem.slots, tuple(grams), tuple(is_level)), compiled)
+    pilot = batches if 4 * wanted > batches.rows else batches.sample(wanted)
+    found = None if pilot is batches else _vouched(pilot, is_level, compiled, sparse)
+    bases, grams = found or _conditioned(batches, is_level, compiled, sparse)
+    if any(basis.changes for basis in bases):
+        is_level = [marks[basis.kept] for marks, basis in zip(is_level, bases, strict=True)]
+        is_sampled, batches = pilot is not batches, batches.map(functools.partial(in_bases, bases))
+        pilot = pilot.map(functools.partial(in_bases, bases)) if is_sampled else batches
+        found = found or (_vouched(pilot, is_level, compiled, sparse) if is_sampled else None)
+    pilot = pilot if found else batches
+    loss = RowLoss(problem.likelihood, problem.held, Linear(problem.slots, grams, tuple(is_level)), compiled)
     objective = LikelihoodObjective(loss, batches)
     small = objective if pilot is batches else LikelihoodObjective(loss, pilot)
-    return Setup(problem, tuple(bases), objective, small, np.zeros(objective.size), _dropped(problem, bases))
+    return Setup(problem, bases, objective, small, np.zeros(objective.size), _dropped(problem, bases))
 
 
-def _pilot(
-    batches: Batches[Batch], wanted: int, is_level: list[Array], compiled: bool, sparse: list[bool]
-) -> tuple[Batches[Batch], list[Array]]:
-    """A sample that represents every column, with its Gram matrices; failing that, all the rows."""
-    if 4 * wanted > batches.rows:
-        return batches, []
-    sample = batches.sample(wanted)
-    grams = [mean_gram(sample, j, compiled, sparse=each) for j, each in enumerate(sparse)]
-    return (sample, grams) if all(map(functools.partial(_represents, sample.rows), grams, is_level)) else (batches, [])
+def _conditioned(
+    batches: Batches[Batch], is_level: list[Array], compiled: bool, sparse: list[bool]
+) -> tuple[tuple[Basis, ...], tuple[Array, ...]]:
+    """A basis for each design, and its Gram matrix in that basis."""
+    found = []
+    for j, marks in enumerate(is_level):
+        gram_in = functools.partial(mean_gram, batches, j, compiled, sparse=sparse[j])
+        found.append(condition_levels(gram_in, marks, batches, j) if sparse[j] else condition(gram_in, marks))
+    return tuple([basis for basis, _ in found]), tuple([gram for _, gram in found])
+
+
+def _vouched(
+    sample: Batches[Batch], is_level: list[Array], compiled: bool, sparse: list[bool]
+) -> tuple[tuple[Basis, ...], tuple[Array, ...]] | None:
+    """As `_conditioned`, if the sample represents every column. Only all the rows can show that one should go."""
+    for j, marks in enumerate(is_level):
+        if marks[1:].any():
+            counts = sample.rows * mean_gram(sample, j, compiled, sparse=sparse[j]).diagonal()[marks]
+            if counts.min() < _PILOT_ROWS_PER_LEVEL:
+                return None
+    bases, grams = _conditioned(sample, is_level, compiled, sparse)
+    return None if any(len(basis.kept) < basis.size for basis in bases) else (bases, grams)
 
 
 def mean_gram(
@@ -109,21 +119,12 @@ def mean_gram(
     return Sparse(gram) / weight if sparse else np.asarray(gram) / weight
 
 
-def _represents(rows: int, gram: Array, is_level: Array) -> bool:
-    if not (rows * gram.diagonal()[is_level] >= _PILOT_ROWS_PER_LEVEL).all():
-        return False
-    if not isinstance(gram, Sparse):
-        return not len(gram) or is_well_conditioned(gram)
-    others = np.flatnonzero(~is_level | (np.arange(len(gram)) == 0))
-    return is_well_conditioned(gram[others][:, others].toarray()) and is_well_determined(gram)
-
-
 def in_bases(bases: tuple[Basis, ...], batch: Batch) -> Batch:
     designs = tuple(basis.apply(design).compacted() for basis, design in zip(bases, batch.designs, strict=True))
     return dataclasses.replace(batch, designs=designs)
 
 
-def _dropped(problem: Problem, bases: list[Basis]) -> tuple[str, ...]:
+def _dropped(problem: Problem, bases: tuple[Basis, ...]) -> tuple[str, ...]:
     notes = []
     for slot, (encoder, basis) in enumerate(zip(problem.encoders, bases, strict=True)):
         if len(basis.kept) < basis.size:

@@ -119,10 +119,13 @@ def _leave_saddle(
     return None
 
 
-def approach(objective: Objective, start: Array, stand_in: Curvature, scale: float, tolerance: float) -> Array:
+def approach(
+    objective: Objective, start: Array, stand_in: Curvature, scale: float, tolerance: float, patience: int
+) -> Array:
     """Close in on the optimum by gradients alone, with `scale` times a stand-in for the Hessian.
 
-    BFGS corrects the stand-in on the way. This stops as soon as it stops paying, and proves nothing.
+    BFGS corrects the stand-in on the way. This proves nothing, and stops if at its present rate it would need more
+    than `patience` further passes.
     """
     point, now = start, objective.evaluate(start, 1)
     unit, previous = min(objective.weight / objective.rows, 1), np.inf
@@ -132,7 +135,8 @@ def approach(objective: Objective, start: Array, stand_in: Curvature, scale: flo
         decrement = -float(now.gradient @ step)
         if not 0 < decrement < 0.4 * previous or objective.reach(step) > FIRST_REACH:
             break
-        if decrement * (decrement / previous if secants else 1) < 0.5 * tolerance * unit:
+        rate, goal = decrement / previous if secants else 1, 0.5 * tolerance * unit
+        if decrement * rate < goal or (secants and decrement * rate ** (patience + 1) > goal):
             return point + step
         trial = objective.evaluate(point + step, 1)
         if not trial.value <= now.value + rounding(objective, now.value):

@@ -68,7 +68,7 @@ class Basis:
         return expanded
 
 
-def is_well_conditioned(gram: Array) -> bool:
+def _is_well_conditioned(gram: Array) -> bool:
     sizes = gram.diagonal()
     factor, failed = scipy.linalg.lapack.dpotrf(gram, lower=True, clean=False)
     return not failed and all((factor.diagonal() ** 2 > _WEAK * sizes).tolist())
@@ -78,7 +78,7 @@ def condition(gram_in: Callable[[Basis], Array], is_level: Array) -> tuple[Basis
     """A basis in which the Gram matrix is well conditioned, and that matrix."""
     basis = Basis.unchanged(len(is_level))
     gram = gram_in(basis)
-    if not len(gram) or is_well_conditioned(gram):
+    if not len(gram) or _is_well_conditioned(gram):
         return basis, gram
     if not np.isfinite(gram).all():
         raise InputError("A column is too large to square (beyond 1e150). Give it in larger units.")

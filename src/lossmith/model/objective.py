@@ -175,7 +175,8 @@ class LikelihoodObjective:
         return self.batches.weight
 
     def sample(self, rows: int) -> LikelihoodObjective:
-        return self if rows >= self.rows else dataclasses.replace(self, batches=self.batches.sample(rows))
+        batches = self.batches.sample(rows)
+        return self if batches is self.batches else dataclasses.replace(self, batches=batches)
 
     def evaluate(self, point: Array, order: int) -> Evaluation:
         # One stage of a fit often starts where the last one looked.

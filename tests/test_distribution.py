@@ -11,6 +11,7 @@ from scipy import integrate, stats
 
 import lossmith as ls
 from lossmith.families.family import declare, parameter
+from lossmith.families.numerics import laws
 from lossmith.families.numerics.members import Members
 from lossmith.families.registry import family_named
 
@@ -161,6 +162,80 @@ def test_many_rows_of_a_bounded_response_share_integrals_accurately(rng):
     y = witness.rvs(random_state=rng)
     assert_allclose([d.cdf(y), d.sf(y)], [witness.cdf(y), witness.sf(y)], rtol=1e-8)
     assert_allclose(d.crps(y)[:100], d.take(slice(100)).crps(y[:100]), rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("student_t", {"nu": 1.5}),
+        ("student_t", {"nu": 300}),
+        ("gamma", {"sigma": 3}),
+        ("gamma", {"sigma": 0.02}),
+        ("weibull", {"sigma": 0.7}),
+    ],
+)
+def test_tables_of_a_closed_form_agree_with_it_far_into_the_tails(rng, name, values):
+    rows = 5_000
+    d = member(name, **{"mu": rng.lognormal(size=rows), "sigma": rng.lognormal(size=rows)} | values)
+    level = np.append(rng.random(rows - 3), [1e-13, 1e-6, 1 - 1e-9])
+    y, parts = d.quantile(level), np.array_split(np.arange(rows), 5)
+    assert_allclose(y, np.concatenate([d.take(part).quantile(level[part]) for part in parts]), rtol=1e-11, atol=1e-12)
+    y[:2] = -1, np.inf
+    for law in (ls.Distribution.cdf, ls.Distribution.crps):
+        assert_allclose(law(d, y), np.concatenate([law(d.take(part), y[part]) for part in parts]), rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("student_t", {"sigma": 2, "nu": np.array([0.6, 0.8, 1, 1.002, 3, 1e3, 1e12])}),
+        ("gamma", {"sigma": np.array([1e-4, 0.1, 1, 5])}),
+        ("beta", {"sigma": np.array([1e-3, 0.3, 0.8])}),
+        ("weibull", {"sigma": np.array([0.2, 1, 300])}),
+        ("generalized_pareto", {"nu": np.array([-0.9, 0, 0.9, 1, 1.5, 1.9])}),
+        ("asymmetric_laplace", {"sigma": 2, "quantile": np.array([0.01, 0.5, 0.9])}),
+        (ls.mixture("gaussian"), {"mu[1]": -3, "mu[2]": [0, 9], "sigma[1]": 1, "sigma[2]": 0.1, "odds[2]": 0.2}),
+    ],
+    ids=lambda v: str(v)[:20],
+)
+def test_a_stated_crps_holds_at_extreme_parameters(name, values):
+    stated = member(name, mu=0.4, **values)
+    gaussian = typed("-((y - mu)/sigma)**2/2 - log(sigma*sqrt(2*pi))", "real", mu="real", sigma="positive")
+    without = bare(name) if isinstance(name, str) else ls.mixture(gaussian)
+    y = stated.quantile(np.array([[1e-4], [0.4], [0.999]]))
+    assert_allclose(stated.crps(y), member(without, mu=0.4, **values).crps(y), rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["poisson", "negative_binomial", "beta_binomial", "hurdle_negative_binomial"])
+def test_small_and_large_counts_side_by_side(rng, name):
+    rows, k = 300, np.arange(6_000)[:, None]
+    mu = rng.random(rows) if name == "beta_binomial" else 10 ** rng.uniform(-3, 2.5, rows)
+    d = member(name, mu=mu, sigma=rng.uniform(0.01, 0.4, rows), nu=0.3, trials=rng.integers(1, 200, rows))
+    cdf, y, level = d.mass(k).cumsum(axis=0), d.sample(seed=0), rng.random(rows)
+    assert_allclose(d.cdf(y), cdf[y.astype(int), np.arange(rows)], rtol=1e-10)
+    assert_array_equal(d.quantile(level), (cdf < level).sum(axis=0))
+    assert_allclose(d.crps(y), ((cdf - (k >= y)) ** 2).sum(axis=0), rtol=1e-8)
+    assert not np.signbit(d.quantile(1e-3)).any()
+
+
+def test_extra_zeros_that_hide_a_far_peak_do_not_end_the_crps():
+    d, cdf = member("zero_inflated_poisson", mu=90, sigma=1 - 1e-6), stats.poisson(90).sf(np.arange(400))
+    assert_allclose(d.crps(0), ((1e-6 * cdf) ** 2).sum(), rtol=1e-5)
+
+
+def test_a_sum_that_diverges_is_given_up():
+    growing = typed("y*log(rate) - nu*lgamma(y + 1)", "count", rate="positive", nu="real")
+    assert not np.isclose(laws.total_mass(Members.at(growing, {"rate": 2, "nu": [-1]})), 1).any()
+
+
+def test_many_draws_do_not_depend_on_the_threads(monkeypatch):
+    d, drawn = member("gamma", mu=np.linspace(1, 2, 70_001), sigma=0.5), []
+    for threads in "137":
+        monkeypatch.setenv("LOSSMITH_THREADS", threads)
+        drawn.append(d.sample(seed=1))
+    assert_array_equal(drawn[1:], drawn[:2])
+    assert len(np.unique(drawn[0] / d.mean())) == len(d)
+    assert stats.kstest(d.cdf(drawn[0]), "uniform").pvalue > 1e-3
 
 
 @settings(max_examples=25)

@@ -1,6 +1,5 @@
 """What a fit gives for new rows: means, quantiles, probabilities, draws, scores and intervals."""
 
-import dataclasses
 import functools
 import math
 
@@ -104,13 +103,13 @@ for name, family, law in [
 
 
 def predicted(family, rows):
-    """A maker of the distribution of new rows, whose spread varies too; its parameters; and the new responses."""
+    """The distribution of new rows, whose spread varies too; its parameters; and the new responses."""
     has_sigma = family in ("gaussian", "student_t", "skew_normal", "gamma", "negative_binomial")
     (X, y), (new, observed) = fitted_and_new(family, rows, has_sigma)
     fit = ls.fit(FORMULA, frame(X, y=y), family, **({"sigma": "~ x0 + x1"} if has_sigma else {}))
     d = fit.distribution(frame(new))
     parameters = [values[0] if (values == values[0]).all() else values for values in d.parameters.values()]
-    return lambda: dataclasses.replace(d), parameters, observed
+    return d, parameters, observed
 
 
 # SciPy's law and its arguments, from our parameters.
@@ -126,13 +125,13 @@ LAWS = {
 def quantile_race(family, rows):
     d, parameters, _ = predicted(family, rows)
     law, *arguments = LAWS[family](*parameters)
-    return race(lambda: d().quantile(0.9), {"SciPy": lambda: law.ppf(0.9, *arguments)})
+    return race(lambda: d.quantile(0.9), {"SciPy": lambda: law.ppf(0.9, *arguments)})
 
 
 def cdf_race(family, rows):
     d, parameters, y = predicted(family, rows)
     law, *arguments = LAWS[family](*parameters)
-    return race(lambda: d().cdf(y), {"SciPy": lambda: law.cdf(y, *arguments)})
+    return race(lambda: d.cdf(y), {"SciPy": lambda: law.cdf(y, *arguments)})
 
 
 for family in ("gamma", "negative_binomial", "skew_normal"):
@@ -146,20 +145,20 @@ def zero_inflated_quantile(rows):
     from statsmodels.distributions import zipoisson
 
     d, (mu, extra), _ = predicted("zero_inflated_poisson", rows)
-    return race(lambda: d().quantile(0.9), {"statsmodels": lambda: zipoisson.ppf(0.9, mu, extra)})
+    return race(lambda: d.quantile(0.9), {"statsmodels": lambda: zipoisson.ppf(0.9, mu, extra)})
 
 
 @cells("quantile: Gaussian mixture")
 def mixture_quantile(rows):
     d = predicted(MIXTURE, rows)[0]
-    return race(lambda: d().quantile(0.9), {})
+    return race(lambda: d.quantile(0.9), {})
 
 
 def sample_race(family, draw, rows):
     d, parameters, _ = predicted(family, rows)
     random = np.random.default_rng(0)
     # Draws agree only as samples of one law do.
-    return race(lambda: d().sample(seed=random), {"NumPy": lambda: draw(random, *parameters)}, 10 / math.sqrt(rows))
+    return race(lambda: d.sample(seed=random), {"NumPy": lambda: draw(random, *parameters)}, 10 / math.sqrt(rows))
 
 
 for family, draw in {
@@ -174,7 +173,7 @@ def crps_race(family, score, rows):
     import scoringrules
 
     d, parameters, y = predicted(family, rows)
-    return race(lambda: d().crps(y), {"scoringrules": lambda: score(scoringrules, y, *parameters)})
+    return race(lambda: d.crps(y), {"scoringrules": lambda: score(scoringrules, y, *parameters)})
 
 
 def mixture_crps(rules, y, first, first_sd, second, second_sd, odds):

@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,9 +92,11 @@ def numpy_function(outputs: Sequence[Node], inputs: Sequence[Node]) -> Callable[
 
 
 @functools.lru_cache(maxsize=1024)
-def _function_of(outputs: tuple[Node, ...]) -> tuple[list[Any], Callable[..., tuple[Any, ...]]]:
+def _function_of(outputs: tuple[Node, ...]) -> tuple[list[Any], Callable[..., tuple[Any, ...]], bool]:
+    """The labels of the inputs, the function, and whether it calls SciPy, whose functions are not vectorised."""
     inputs = [node for node in in_order(outputs) if node.op == "input"]
-    return [node.label for node in inputs], numpy_function(outputs, inputs)
+    function = numpy_function(outputs, inputs)
+    return [node.label for node in inputs], function, "scipy" in function.__globals__
 
 
 def evaluate(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Array:
@@ -104,21 +106,24 @@ def evaluate(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Arr
 
 def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any]) -> list[Array]:
     """As `evaluate`, for graphs that may share work. `values` are by the labels of their inputs."""
-    labels, function = _function_of(outputs)
-    shape = np.broadcast_shapes(*map(np.shape, values.values()))
+    labels, function, is_slow = _function_of(outputs)
+    given = list(values.values())
+    # The first is several times as fast, and takes no more than 64 arrays.
+    shape = np.broadcast(*given).shape if len(given) <= 64 else np.broadcast_shapes(*map(np.shape, given))
     results, arrays = [np.empty(shape) for _ in outputs], [np.asarray(values[label], dtype=float) for label in labels]
-
-    def store(rows: Any, parts: Iterable[Array]) -> None:
-        with np.errstate(all="ignore"):
-            for result, found in zip(results, function(*parts), strict=True):
-                result[rows] = found
 
     def fill(span: slice) -> None:
         for rows in chunks(span, _CHUNK_ROWS):
-            store(rows, (a[rows] if a.size > 1 else a for a in arrays))
+            _store(function, [a[rows] if a.size > 1 else a for a in arrays], results, rows)
 
     if len(shape) == 1 and shape[0] > _CHUNK_ROWS:
-        over_spans(fill, shape[0], threaded=shape[0] > 8 * _CHUNK_ROWS)
+        over_spans(fill, shape[0], threaded=is_slow or shape[0] > 8 * _CHUNK_ROWS)
     else:
-        store(..., arrays)
+        _store(function, arrays, results, ...)
     return results
+
+
+@np.errstate(all="ignore")
+def _store(function: Callable[..., tuple[Any, ...]], arrays: list[Array], results: list[Array], rows: Any) -> None:
+    for result, found in zip(results, function(*arrays), strict=True):
+        result[rows] = found

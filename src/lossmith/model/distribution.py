@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import sympy
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown, warn
@@ -144,21 +145,27 @@ class Distribution:
         return self._checked(laws.crps, self._columns(y)[0], lambda y, point: np.abs(y - point))
 
     def quantile(self, probability: Any) -> Array:
-        """The smallest y with P(Y <= y) >= probability. A list or tuple gives a column per probability."""
+        """The smallest y with P(Y <= y) >= probability.
+
+        A list or tuple gives a column per probability. An array is one probability per row, as it is for `cdf`.
+        """
         if isinstance(probability, list | tuple):
             return np.stack([self.quantile(each) for each in probability], axis=1)
         if self._responses > 1:
             return self._each(lambda each: each.quantile(probability))
         probability = self._per_row(probability)
-        if ((probability < 0) | (probability > 1)).any():
+        if np.count_nonzero((probability < 0) | (probability > 1)):
             raise InputError("A quantile's probability must lie between 0 and 1; for the 95th centile give 0.95.")
         return self._labelled(self._checked(laws.quantile, probability, lambda _, point: point))
+
+    def median(self) -> Array:
+        return self.quantile(0.5)
 
     def sample(self, size: int | None = None, seed: int | np.random.Generator | None = None) -> Array:
         """One draw per row or, with `size`, an array of shape (size, rows). Classes come as their labels."""
         if size is not None and not (isinstance(size, int | np.integer) and size >= 0):
             raise InputError(f"size is the number of draws for each row, a whole number; it is {size!r:.60}.")
-        random, shape = np.random.default_rng(seed), (self.rows,) if size is None else (size, self.rows)
+        random, shape = np.random.default_rng(seed), () if size is None else (size, self.rows)
         width = self._responses if self._responses > 1 else None
         return self._labelled(self._answer(lambda members: draw(members, random), shape=shape, width=width))
 
@@ -168,8 +175,8 @@ class Distribution:
 
     @cached_property
     def _members(self) -> Members:
-        arrays = (np.asarray(values, dtype=float) for values in (*self.predictors, *self.known))
-        return Members(self.likelihood, tuple(a.reshape(()) if a.size == 1 else a for a in arrays), self.rows)
+        arrays = [np.asarray(values, dtype=float) for values in (*self.predictors, *self.known)]
+        return Members(self.likelihood, tuple([a.reshape(()) if a.size == 1 else a for a in arrays]), self.rows)
 
     @cached_property
     def _valid(self) -> Array:
@@ -178,6 +185,13 @@ class Distribution:
         if self.likelihood.feasible.free_symbols:
             valid = valid & (self._members.evaluate_composed(self.likelihood.feasible) == 1)
         return np.asarray(valid)
+
+    @cached_property
+    def _is_whole(self) -> bool:
+        """Whether there are rows, and all have parameters."""
+        if self.likelihood.feasible is not sympy.true:
+            return self.rows > 0 and bool(self._valid.all())
+        return self.rows > 0 and not any(map(_has_nan, self._members.values))
 
     def _usable(self, *arguments: Array) -> Array:
         return functools.reduce(np.logical_and, (~np.isnan(each) for each in arguments), self._valid)
@@ -189,6 +203,8 @@ class Distribution:
 
         A law that gives several numbers for each cell has their `width`.
         """
+        if not shape and self._is_whole and all(a.shape in ((), (self.rows,)) and not _has_nan(a) for a in arguments):
+            return _quietly(law, self._members, *arguments)
         shape = np.broadcast_shapes(shape, *(each.shape for each in arguments))
         shape = np.broadcast_shapes(shape, (self.rows,)) if shape[-1:] in ((), (1,)) else shape
         members, usable = self._members, self._usable(*arguments)
@@ -203,8 +219,7 @@ class Distribution:
         count, last = math.prod(shape) if cells is None else len(cells), () if width is None else (width,)
         if not count:
             return np.full((*shape, *last), np.nan)
-        with np.errstate(all="ignore"):
-            found = law(Members(self.likelihood, tuple(map(flat, members.values)), count), *map(flat, arguments))
+        found = _quietly(law, Members(self.likelihood, tuple(map(flat, members.values)), count), *map(flat, arguments))
         if cells is not None:
             found, some = np.full((math.prod(shape), *last), np.nan), found
             found[cells] = some
@@ -213,7 +228,7 @@ class Distribution:
     def _checked(self, law: Callable[..., Array], argument: Array, certain: Callable[[Array, Array], Array]) -> Array:
         """The same, for a quantity that every distribution has. `certain` gives it where all mass is at one point."""
         found = self._answer(law, argument)
-        if not np.isnan(found).any():
+        if not _has_nan(found):
             return found
         usable = self._usable(argument)
         if self.family.form("variance") is not None:
@@ -259,6 +274,15 @@ class Distribution:
                 "or a column of shape (k, 1) to use each of k values for every row."
             )
         return array
+
+
+@np.errstate(all="ignore")
+def _quietly(law: Callable[..., Array], members: Members, *arguments: Array) -> Array:
+    return law(members, *arguments)
+
+
+def _has_nan(values: Array) -> bool:
+    return np.count_nonzero(np.isnan(values)) > 0 if values.ndim else math.isnan(values)
 
 
 def _numbers(values: Any) -> Array:

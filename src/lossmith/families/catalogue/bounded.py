@@ -8,13 +8,21 @@ beta = declare(
     "unit",
     parameter("mu", "unit", "mean"),
     parameter("sigma", "unit", "sd/sqrt(mean*(1 - mean))"),
-    let={"precision": "(1 - sigma)*(1 + sigma)/sigma**2", "a": "mu*precision", "b": "(1 - mu)*precision"},
+    let={
+        "precision": "(1 - sigma)*(1 + sigma)/sigma**2",
+        "a": "mu*precision",
+        "b": "(1 - mu)*precision",
+        "rest": "stirling(precision) - stirling(a) - stirling(b)",
+        "height": "exp(a*log(y/mu) + b*log((1 - y)/(1 - mu)) + rest)",
+        "apart": "exp(2*rest - stirling(2*precision) + stirling(2*a) + stirling(2*b))",
+    },
     about="Proportions strictly between 0 and 1; the variance is sigma^2 mu (1 - mu).",
     mean="mu",
     variance="sigma**2*mu*(1 - mu)",
     cdf="beta_cdf(a, b, y)",
     log_cdf="log_beta_cdf(a, b, y/(1 - y))",
     log_sf="log_beta_cdf(b, a, (1 - y)/y)",
+    crps="(y - mu)*(2*beta_cdf(a, b, y) - 1) + sqrt(2*mu*(1 - mu)/(pi*precision))*(height - apart/sqrt(2))",
     quantile="beta_quantile(a, b, probability)",
 )
 

@@ -24,6 +24,7 @@ bernoulli = declare(
     mean="mu",
     variance="mu*(1 - mu)",
     cdf="where(y < 1, 1 - mu, 1)",
+    crps="where(y < 1, mu, 1 - mu)**2",
     quantile="where(probability > 1 - mu, 1, 0)",
 )
 

@@ -38,7 +38,9 @@ negative_binomial = declare(
     about="Counts more spread out than Poisson's; the variance is mu + sigma mu^2.",
     mean="mu",
     variance="mu + sigma*mu**2",
-    cdf="where(sigma*mu < 0.001, beta_sf(y + 1, size, mu/(size + mu)), beta_cdf(size, y + 1, size/(size + mu)))",
+    # Both branches are computed, and the first is slow unless it is given 0.
+    cdf="where(sigma*mu < 0.001, beta_sf(y + 1, size, where(sigma*mu < 0.001, mu/(size + mu), 0)), "
+    "beta_cdf(size, y + 1, size/(size + mu)))",
     log_cdf="log_beta_cdf(size, y + 1, 1/(sigma*mu))",
     log_sf="log_beta_cdf(y + 1, size, sigma*mu)",
 )

@@ -60,6 +60,7 @@ generalized_pareto = declare(
     variance="where(nu < 1/2, mu**2/((1 - nu)**2*(1 - 2*nu)), inf)",
     log_cdf="where(nu*z > -1, log1mexp(-w), 0)",
     log_sf="where(nu*z > -1, -w, -inf)",
+    crps="where(nu < 2, y + mu*(1/(2 - nu) - 2*where(nu*z > -1, w*exprel((nu - 1)*w), 1/(1 - nu))), inf)",
     quantile="where(probability < 1, mu*reduced*exprel(nu*reduced), where(nu < 0, -mu/nu, inf))",
     highest="where(nu < 0, -mu/nu, inf)",
 )

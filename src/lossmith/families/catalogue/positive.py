@@ -13,15 +13,18 @@ gamma = declare(
     "positive",
     parameter("mu", "positive", "mean"),
     parameter("sigma", "positive", "sd/mean"),
-    let={"shape": "1/sigma**2"},
+    let={
+        "shape": "1/sigma**2",
+        "height": "exp(shape*(log(y/mu) - y/mu + 1) - stirling(shape))",
+        "apart": "exp(stirling(2*shape) - 2*stirling(shape))",
+    },
     about="Positive amounts whose spread grows in proportion to their mean.",
     mean="mu",
     variance="(sigma*mu)**2",
     cdf="gamma_cdf(shape, shape*y/mu)",
     log_cdf="log_gamma_cdf(shape, shape*y/mu)",
     log_sf="log_gamma_sf(shape, shape*y/mu)",
-    crps="y*(2*gamma_cdf(shape, shape*y/mu) - 1) - mu*(2*gamma_cdf(shape + 1, shape*y/mu) - 1)"
-    " - mu*exp(log_rising(shape, 1/2))/(shape*sqrt(pi))",
+    crps="(y - mu)*(2*gamma_cdf(shape, shape*y/mu) - 1) + mu*sigma*(sqrt(2/pi)*height - apart/sqrt(pi))",
     quantile="mu*gamma_quantile(shape, probability)/shape",
 )
 
@@ -35,6 +38,7 @@ exponential = declare(
     variance="mu**2",
     log_cdf="log1mexp(-y/mu)",
     log_sf="-y/mu",
+    crps="y + mu*(2*exp(-y/mu) - 3/2)",
     quantile="-mu*log(1 - probability)",
 )
 
@@ -68,6 +72,7 @@ weibull = declare(
     cdf="cexpexp(w)",
     log_cdf="log(cexpexp(w))",
     log_sf="-exp(w)",
+    crps="y*(2*cexpexp(w) - 1) + mu*gamma(1 + 1/sigma)*(2**(-1/sigma) - 2*gamma_cdf(1 + 1/sigma, exp(w)))",
     quantile="mu*(-log(1 - probability))**(1/sigma)",
 )
 

@@ -25,7 +25,7 @@ gaussian = declare(
     cdf="normal_cdf(z)",
     log_cdf="log_normal_cdf(z)",
     log_sf="log_normal_cdf(-z)",
-    crps="sigma*(z*(2*normal_cdf(z) - 1) + sqrt(2/pi)*exp(-z**2/2) - 1/sqrt(pi))",
+    crps="sigma*(abs(z)*erf(abs(z)/sqrt(2)) + sqrt(2/pi)*exp(-z**2/2) - 1/sqrt(pi))",
     quantile="mu + sigma*normal_quantile(probability)",
 )
 
@@ -53,13 +53,20 @@ student_t = declare(
     parameter("mu", "real", "median"),
     parameter("sigma", "positive", "mad"),
     parameter("nu", "positive", "5"),
-    let=_STANDARDISED,
+    let={
+        **_STANDARDISED,
+        "peak": "exp(log_rising(nu/2, 1/2) - log(nu*pi)/2)",
+        "fall": "exp((1 - nu)*log1p(z**2/nu)/2)",
+        "apart": "exp(log_rising(nu/2, 1/2) - log_rising(nu - 1/2, 1/2))",
+    },
     about="Symmetric noise with outliers; the smaller nu, the heavier the tails.",
     mean="where(nu > 1, mu, nan)",
     variance="where(nu > 2, sigma**2*nu/(nu - 2), where(nu > 1, inf, nan))",
     cdf="student_cdf(nu, z)",
     log_cdf="log_student_cdf(nu, z)",
     log_sf="log_student_cdf(nu, -z)",
+    crps="where(nu <= 1/2, inf, where(abs(nu - 1) < 0.001, nan, "
+    "sigma*(abs(z)*(1 - 2*student_cdf(nu, -abs(z))) + 2*peak*(fall - apart)/(1 - 1/nu))))",
     quantile="mu + sigma*student_quantile(nu, probability)",
 )
 
@@ -76,6 +83,8 @@ asymmetric_laplace = declare(
     variance="sigma**2*(1/q**2 + 1/(1 - q)**2)",
     log_cdf="where(z < 0, below, log1mexp(above))",
     log_sf="where(z < 0, log1mexp(below), above)",
+    crps="sigma*(where(z < 0, 2*exp(below)/(1 - q) - z + (1 - 2*q)/(q*(1 - q)), "
+    "2*exp(above)/q + z - (1 - 2*q)/(q*(1 - q))) - (1 - q*(1 - q))/(2*q*(1 - q)))",
     quantile="mu + sigma*where(probability < q, log(probability/q)/(1 - q), -log((1 - probability)/(1 - q))/q)",
 )
 

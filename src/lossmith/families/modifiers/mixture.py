@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -140,6 +141,8 @@ class Mixture(Family):
 
     def _form(self, name: str) -> sympy.Expr | None:
         own = self.component.form(name)
+        if name == "crps" and self.component.log_density == family_named("gaussian").log_density:
+            return self._gaussian_crps()
         if own is None or name in ("quantile", "crps") or (self.domain.periodic and name in ("mean", "variance")):
             return None
         if name in ("lowest", "highest"):
@@ -158,6 +161,21 @@ class Mixture(Family):
             return None
         whole = self._average(self._each(mean))
         return self._average([v + (m - whole) ** 2 for v, m in zip(self._each(own), self._each(mean), strict=True)])
+
+    def _gaussian_crps(self) -> sympy.Expr:
+        """E|Y - y| - E|Y - Y'| / 2, in which every difference is Gaussian."""
+
+        def distance(gap: sympy.Expr, std: sympy.Expr) -> sympy.Expr:
+            z = abs(gap) / (std * sympy.sqrt(2))
+            return abs(gap) * FUNCTIONS["erf"](z) + std * sympy.sqrt(2 / sympy.pi) * sympy.exp(-(z**2))
+
+        named = {p.name: self._each(p.symbol) for p in self.component.parameters}
+        parts, total = list(zip(self._odds, named["mu"], named["sigma"], strict=True)), sympy.Add(*self._odds)
+        within = (odds**2 * sigma / sympy.sqrt(sympy.pi) for odds, _, sigma in parts)
+        pairs = itertools.combinations(parts, 2)
+        between = (a * b * distance(m - n, sympy.sqrt(s**2 + t**2)) for (a, m, s), (b, n, t) in pairs)
+        from_y = self._average([distance(self.responses[0] - mu, sigma) for _, mu, sigma in parts])
+        return from_y - sympy.Add(*within, *between) / total**2
 
     def members_of(self, members: Members, k: int) -> Members:
         """One component of each row, counted from 0."""

@@ -37,6 +37,8 @@ _INSET = 1 - 1e-13
 _FAR, _GAP = 128.0, 32.0
 _EDGES = np.array([1.25, 2.25, 3.25, 4.5, 6, 8, 12, 16, 24, 32, 64, _FAR])
 _FINE_EDGES = np.concatenate([np.arange(1, 256) / 16, _EDGES[_EDGES >= 16]])
+# The CRPS integrates the square of a tail, and so is finite where a moment of this order is.
+_FOR_CRPS = 0.5
 
 
 @dataclass(frozen=True)
@@ -196,8 +198,10 @@ class Densities:
             u, slope, heights = self._at(owner, middle[:, None] + half[:, None] * (_INSET * _NODES))
             slope *= half[:, None]
             values = np.exp(heights) * slope
-            weighted = values * self._emphasis(owner, u, order)
+            weighted = values * (emphasis := self._emphasis(owner, u, order))
             error = np.abs(weighted @ _TO_SERIES[-4:].T).max(axis=1)
+            if order == _FOR_CRPS:  # an error anywhere in a panel stays in the CDF up to its far end
+                error += np.abs(values @ _TO_SERIES[-4:].T).max(axis=1) * np.atleast_2d(emphasis).max(axis=1)
             split = unfinished(owner, error, weighted.min(axis=1), floor) & (depth < 59)
             split &= (low < middle) & (middle < high) & (u[:, 0] < u[:, -1])
             done.append([part[~split] for part in (owner, middle, half, u, slope, values)])
@@ -236,7 +240,7 @@ class Densities:
 
     def crps(self, y: Array) -> tuple[Array, Array]:
         lines = y.reshape(len(y), -1)
-        panels, points = self.panels(0.5, y), self._to_t(self.axis.to_u(lines))
+        panels, points = self.panels(_FOR_CRPS, y), self._to_t(self.axis.to_u(lines))
         (before, after, tails), passed = panels.squares(), self._middle[:, None] > points[panels.owner]
         inside = panels.summed(passed, before.sum(axis=1, keepdims=True), after.sum(axis=1, keepdims=True))
         first, last = panels.y[panels.first[:-1], :1], panels.y[panels.first[1:] - 1, -1:]

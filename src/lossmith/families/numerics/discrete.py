@@ -22,7 +22,7 @@ _SHORT, _DEGREE = 32, 19
 # How often panels double before a power law takes over. Much further out, log-gammas cancel to noise.
 _DOUBLINGS = 20
 # Sums of probabilities round, and one that should equal the level exactly must still reach it.
-_SLACK = 1e-13
+SLACK = 1e-13
 
 
 @functools.cache
@@ -124,6 +124,8 @@ class Counts:
                 misfit = _by_length(length, lambda rule, chosen, w=weighted: w[chosen] @ rule[2].T)  # type: ignore[misc]
                 offsets = marks[owner] - start[:, None]
                 is_marked = ((offsets >= 0) & (offsets < length[:, None])).any(axis=1)
+                # Further out the two halves of a panel round to one place, and both would hold the mark.
+                is_marked &= start < 2.0**52
                 split &= is_marked | unfinished(owner, np.abs(misfit).max(axis=1), weighted.min(axis=1), floor)
             done.append([part[~split] for part in (owner, length, nodes, values)])
             owner, start, half = np.tile(owner[split], 2), start[split], length[split] / 2
@@ -163,7 +165,7 @@ class Counts:
         return at_whole + (y - whole) * (2 * cdf - 1), panels.total
 
     def quantile(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        lower, upper = np.maximum(lower * (1 - _SLACK), 1e-290), upper * (1 + _SLACK)
+        lower, upper = np.maximum(lower * (1 - SLACK), 1e-290), upper * (1 + SLACK)
         panels = self.panels(floor=np.minimum(lower, upper))
         panel, wanted = panels.holding(lower, upper)
         node = (panels.rising()[panel] < wanted[:, None]).sum(axis=1).clip(0, _SHORT - 1)
@@ -188,7 +190,7 @@ class Counts:
 
 def search(cdf: Callable[[Array, Array], Array], probability: Array, guess: Array) -> Array:
     """The least whole number at which `cdf(rows, y)` reaches the probability: strides from a guess, then halving."""
-    level, rows = probability * (1 - _SLACK), np.arange(len(guess))
+    level, rows = probability * (1 - SLACK), np.arange(len(guess))
     low, high = np.full(len(guess), -1.0), np.full(len(guess), np.inf)
     trial, stride = guess, 1.0
     while len(rows):

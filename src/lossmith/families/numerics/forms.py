@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import sympy
 
-from lossmith.arrays import Array
 from lossmith.families.family import PROBABILITY, Family
 from lossmith.families.modifiers.recorded import Modified
 from lossmith.families.numerics.laws import crps, mean, probability, quantile, variance
@@ -32,17 +30,15 @@ def form_errors(members: Members) -> dict[str, float]:
             y = quantile(bare, level)
             below, above = probability(bare, y), probability(bare, y, above=True)
             expected = {"quantile": y, "cdf": below, "log_cdf": below, "log_sf": above}
-            for name in errors.keys() & {*expected, *(("mean", "variance", "crps") if level == 0.6 else ())}:
+            if level == 0.6:
+                costly = {"mean": mean, "variance": variance, "crps": functools.partial(crps, y=y)}
+                expected |= {name: law(bare) for name, law in costly.items() if name in errors}  # type: ignore[operator]
+            for name in errors.keys() & expected.keys():
                 found = members.evaluate(family.form(name), {family.responses[0]: y, PROBABILITY: level})
-                found = np.exp(found) if name.startswith("log_") else found
-                moments: dict[str, Callable[[Members], Array]] = {
-                    "mean": mean,
-                    "variance": variance,
-                    "crps": functools.partial(crps, y=y),
-                }
-                wanted = expected[name] if name in expected else moments[name](bare)
+                found, wanted = np.exp(found) if name.startswith("log_") else found, expected[name]
                 size = np.abs(wanted) + (spread if name in ("mean", "quantile") else 0)
-                same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
+                # A CRPS that is NaN leaves those parameters to the density.
+                same = (found == wanted) | (np.isnan(found) & (np.isnan(wanted) | (name == "crps")))
                 errors[name] = np.max(np.where(same, 0, np.abs(found - wanted) / size), initial=errors[name])
     return errors
 

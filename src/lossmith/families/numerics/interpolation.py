@@ -1,4 +1,8 @@
-"""A costly smooth function of one or two numbers, at many rows, from its values at a few."""
+"""A costly smooth function of one or two numbers, at many rows, from its values at a few.
+
+Pieces are cut smaller until a Chebyshev series fits each. Rows for which none does, as at a kink or an infinite value,
+or with too few neighbours to repay one, are left NaN. Values keep their relative accuracy unless they are `signed`.
+"""
 
 from __future__ import annotations
 
@@ -9,69 +13,99 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from lossmith.arrays import Array
-from lossmith.threads import chunks
+from lossmith.threads import chunks, over_spans
 
-_NODES = chebyshev.chebpts2(20)
-_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, len(_NODES) - 1))
-_TOLERANCE = 3e-10
+_LINE_NODES, _PLANE_NODES = chebyshev.chebpts2(14), chebyshev.chebpts2(20)
+_TO_LINE_SERIES, _TO_PLANE_SERIES = (
+    np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)) for nodes in (_LINE_NODES, _PLANE_NODES)
+)
+_TO_POWERS = np.linalg.solve(np.vander(_LINE_NODES), np.linalg.inv(_TO_LINE_SERIES)).round()
+# A line is cut in four until its pieces are this share of the whole.
+_CELLS = 4**6
+_CHUNK_ROWS = 16_384
 
 
-def interpolated(function: Callable[..., Array], points: Array, signed: bool, by_lines: bool = False) -> Array:
-    """`function` at `points`, which has a line per argument and a column per row.
+def along_line(function: Callable[[Array], Array], x: Array, tolerance: float, signed: bool) -> Array:
+    """`function` at each of the finite numbers `x`."""
+    few = np.sort(x[:: len(x) // 64 + 1])
+    centre, unit = few[len(few) // 2], few[-len(few) // 8] - few[len(few) // 8]
+    if not unit > 0:
+        return np.full(len(x), np.nan)
+    # On this scale a few wild rows do not crowd the others into one cell.
+    low, high = np.arcsinh((np.array([x.min(), x.max()]) - centre) / unit)
 
-    Boxes of rows are halved until a Chebyshev series fits each; where none does, as at a kink or an infinite
-    value, the function itself is called. Values keep their relative accuracy unless they are `signed`.
-    A function that works `by_lines` takes, for each first argument, a line of second ones at little more cost.
-    """
-    dimensions = len(points)
-    grid = np.reshape(np.meshgrid(*[_NODES] * dimensions, indexing="ij"), (dimensions, -1))
-    worthwhile = 8 * len(_NODES) if by_lines else 3 * grid.shape[1]
-    result, finite = np.empty(points.shape[1]), np.isfinite(points).all(axis=0)
-    boxes, direct = [np.flatnonzero(finite)], [np.flatnonzero(~finite)]
-    while boxes:
-        direct += [rows for rows in boxes if len(rows) < worthwhile]
-        boxes = [rows for rows in boxes if len(rows) >= worthwhile]
-        if not boxes:
-            break
-        inside = [points[:, rows] for rows in boxes]
-        ends = [(part.min(axis=1, keepdims=True), part.max(axis=1, keepdims=True)) for part in inside]
-        nodes = np.hstack([low + (high - low) * (grid + 1) / 2 for low, high in ends])
-        values = function(
-            *((nodes[0, :: len(_NODES)], nodes[1].reshape(-1, len(_NODES))) if by_lines else nodes)
-        ).ravel()
-        halves = []
-        for rows, part, (low, high), found in zip(boxes, inside, ends, np.split(values, len(boxes)), strict=True):
-            x = np.nan_to_num(2 * (part - low) / (high - low) - 1)
-            series, errors = _fitted(found.reshape((len(_NODES),) * dimensions))
-            size = np.abs(found).max() if signed and found.min() < 0 < found.max() else np.abs(found).min()
-            if errors.max() <= _TOLERANCE * size:
-                result[rows] = _evaluated(series, x)
-                continue
-            if np.array_equal(low, high):
-                result[rows] = found[0]
-                continue
-            along = x[np.argmax(np.where(high > low, 1 + np.nan_to_num(errors / size)[:, None], 0))]
-            upper = along > np.clip(along[:: len(along) // 32].mean(), -0.9, 0.9)
-            halves += [rows[upper], rows[~upper]]
-        boxes = halves
-    if len(rows := np.concatenate(direct)):
-        result[rows] = function(*points[:, rows])
+    def places(x: Array) -> Array:
+        return (np.arcsinh((x - centre) / unit) - low) * (_CELLS / (high - low))
+
+    stride = len(x) // (4 * _CHUNK_ROWS) + 1
+    before = stride * np.cumsum(np.bincount(places(x[::stride]).astype(np.intp) + 1, minlength=_CELLS + 2))
+    pieces, owners = [np.full((1, len(_LINE_NODES) + 2), np.nan)], np.zeros(_CELLS + 1, dtype=np.intp)
+    starts, width = np.arange(0, _CELLS, _CELLS // 4), _CELLS // 4
+    while width and len(starts := starts[before[starts + width] - before[starts] >= 2 * len(_LINE_NODES)]):
+        nodes = starts[:, None] + width * (_LINE_NODES + 1) / 2
+        values = function(centre + unit * np.sinh(low + (high - low) / _CELLS * nodes.ravel())).reshape(nodes.shape)
+        series = values @ _TO_LINE_SERIES.T
+        fits = np.abs(series[:, -2:]).sum(axis=1) <= tolerance * _size(values, signed)
+        owners[starts[fits, None] + np.arange(width)] = sum(map(len, pieces)) + np.arange(fits.sum())[:, None]
+        pieces.append(
+            np.column_stack([starts + width / 2, np.full(len(starts), 2 / width), series @ _TO_POWERS.T])[fits]
+        )
+        starts, width = (starts[~fits, None] + width // 4 * np.arange(4)).ravel(), width // 4
+    owners[-1] = owners[-2]
+    (middles, scales, *powers), result = np.vstack(pieces).T.copy(), np.empty(len(x))
+
+    def fill(span: slice) -> None:
+        for rows in chunks(span, _CHUNK_ROWS):
+            place = places(x[rows])
+            owner = owners.take(place.astype(np.intp), mode="clip")
+            within, value = (place - middles.take(owner)) * scales.take(owner), powers[0].take(owner)
+            for power in powers[1:]:
+                value *= within
+                value += power.take(owner, mode="clip")
+            result[rows] = value
+
+    over_spans(fill, len(x), threaded=len(x) > 4 * _CHUNK_ROWS)
     return result
 
 
-def _fitted(values: Array) -> tuple[Array, Array]:
-    """The series through a grid of values, and the size of its last terms along each axis."""
-    series = _TO_SERIES @ values
-    if values.ndim == 1:
-        return series, np.abs(series[-3:]).sum(keepdims=True)
-    series = series @ _TO_SERIES.T
-    return series, np.array([np.abs(series[-2:]).sum(), np.abs(series[:, -2:]).sum()])
+def _size(values: Array, signed: bool) -> Array:
+    """What the error of each line of values is judged against."""
+    sizes = np.abs(values)
+    crosses = signed & (values.min(axis=-1) < 0) & (values.max(axis=-1) > 0)
+    return np.where(crosses, sizes.max(axis=-1), sizes.min(axis=-1))
 
 
-def _evaluated(series: Array, x: Array) -> Array:
-    basis = functools.partial(chebyshev.chebvander, deg=len(_NODES) - 1)
+def over_plane(function: Callable[..., Array], points: Array, tolerance: float, signed: bool, by_lines: bool) -> Array:
+    """`function` at finite `points`, which have a line for each of its two arguments and a column per row.
+
+    A function that works `by_lines` takes, for each first argument, a line of second ones at little more cost.
+    """
+    count = len(_PLANE_NODES)
+    grid = np.reshape(np.meshgrid(_PLANE_NODES, _PLANE_NODES, indexing="ij"), (2, -1))
+    result, boxes = np.full(points.shape[1], np.nan), [np.arange(points.shape[1])]
+    while boxes := [rows for rows in boxes if len(rows) >= (8 if by_lines else 3 * count) * count]:
+        inside = [points[:, rows] for rows in boxes]
+        ends = [(part.min(axis=1, keepdims=True), part.max(axis=1, keepdims=True)) for part in inside]
+        nodes = np.hstack([low + (high - low) * (grid + 1) / 2 for low, high in ends])
+        values = function(*((nodes[0, ::count], nodes[1].reshape(-1, count)) if by_lines else nodes))
+        halves = []
+        for rows, part, (low, high), found in zip(boxes, inside, ends, values.reshape(len(boxes), -1), strict=True):
+            x, size = np.nan_to_num(2 * (part - low) / (high - low) - 1), _size(found, signed)
+            series = _TO_PLANE_SERIES @ found.reshape(count, count) @ _TO_PLANE_SERIES.T
+            errors = np.array([np.abs(series[-2:]).sum(), np.abs(series[:, -2:]).sum()])
+            if errors.max() <= tolerance * size:
+                result[rows] = _on_plane(series, x)
+            elif not np.array_equal(low, high):
+                along = x[np.argmax(np.where(high > low, 1 + np.nan_to_num(errors / size)[:, None], 0))]
+                upper = along > np.clip(along[:: len(along) // 32].mean(), -0.9, 0.9)
+                halves += [rows[upper], rows[~upper]]
+        boxes = halves
+    return result
+
+
+def _on_plane(series: Array, x: Array) -> Array:
+    basis = functools.partial(chebyshev.chebvander, deg=len(series) - 1)
     result = np.empty(x.shape[1])
     for rows in chunks(slice(0, len(result)), 4_096):
-        along_first = basis(x[0, rows]) @ series
-        result[rows] = along_first if series.ndim == 1 else np.einsum("ij,ij->i", along_first, basis(x[1, rows]))
+        result[rows] = np.einsum("ij,ij->j", series.T @ basis(x[0, rows]).T, basis(x[1, rows]).T)
     return result

@@ -12,18 +12,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import sympy
 from scipy.special import expit, logit, ndtri
 
+from lossmith.algebra.domains import domain_named
 from lossmith.arrays import Array
-from lossmith.families.family import PROBABILITY, Declared
+from lossmith.families.family import PROBABILITY, Declared, Family
+from lossmith.families.numerics import walking
 from lossmith.families.numerics.continuous import Axis, Densities
 from lossmith.families.numerics.discrete import Counts, search
-from lossmith.families.numerics.interpolation import interpolated
 from lossmith.families.numerics.members import Members
-from lossmith.families.numerics.structure import has_atom, standardised
+from lossmith.families.numerics.sharing import Law, completed, integrated, tabulated
+from lossmith.families.numerics.structure import has_atom, is_costly, standardised
 from lossmith.threads import chunks, over_spans
 
 _CHUNK_ROWS = 1_024
+_TABULATED_FROM_ROWS = 2_000
 _MASS_TOLERANCE = 1e-5
 # Below this, 1 - CDF has too few digits left.
 _THIN_TAIL = 1e-5
@@ -75,17 +79,38 @@ def probability(members: Members, y: Array, above: bool = False) -> Array:
         shares, reached = _classes_up_to(members, y)
         return (shares * (reached != above)).sum(axis=1).clip(0, 1)
     y = np.floor(y) if family.domain.discrete else _wrapped(members, y)
-    under = (y < lowest) | ((y == lowest) & (not family.domain.discrete) & ((y != 0) | (not has_atom(family))))
-    over = y >= highest
-    if (form := family.form("cdf")) is None:
-        inside = _tail_probability(members, y, above)
+    if not above and _is_walked(family, "cdf"):
+        inside = completed(walking.cdf(members, y), _below, members, y)
     else:
-        inside = members.evaluate(form, {family.responses[0]: y})
-        if above and len(thin := np.flatnonzero(((inside := 1 - inside) < _THIN_TAIL) & ~over)):
-            exact = _tail_probability(members.take(thin), y[thin] if y.ndim else y, above)
-            inside[thin] = np.where(np.isnan(exact), inside[thin], exact)
-    inside = inside.clip(0, 1)
-    return np.where(under, float(above), np.where(over, float(not above), inside)) if (under | over).any() else inside
+        inside = _above(members, y, highest) if above else _below(members, y)
+    np.minimum(np.maximum(inside, 0, out=inside), 1, out=inside)
+    if not np.count_nonzero((y <= lowest) | (y >= highest)):
+        return inside
+    under = (y < lowest) | ((y == lowest) & (not family.domain.discrete) & ((y != 0) | (not has_atom(family))))
+    return np.where(under, float(above), np.where(y >= highest, float(not above), inside))
+
+
+def _is_walked(family: Family, name: str) -> bool:
+    """Whether small counts get this quantity soonest by adding up their probabilities."""
+    if not family.domain.discrete:
+        return False
+    form = family.form(name)
+    return form is None or (is_costly(form) and walking.recurrence_of(family) is not None)
+
+
+def _below(members: Members, y: Array) -> Array:
+    form = members.family.form("cdf")
+    return _tail_probability(members, y, above=False) if form is None else _stated_at_response(members, form, y)
+
+
+def _above(members: Members, y: Array, highest: Array) -> Array:
+    if (form := members.family.form("cdf")) is None:
+        return _tail_probability(members, y, above=True)
+    found = 1 - members.evaluate(form, {members.family.responses[0]: y})
+    if len(thin := np.flatnonzero((found < _THIN_TAIL) & (y < highest))):
+        exact = _tail_probability(members.take(thin), y[thin] if y.ndim else y, above=True)
+        found[thin] = np.where(np.isnan(exact), found[thin], exact)
+    return found
 
 
 def _wrapped(members: Members, y: Array) -> Array:
@@ -116,19 +141,26 @@ def quantile(members: Members, level: Array) -> Array:
     if family.support == "classes":
         return (class_probabilities(members).cumsum(axis=1)[:, :-1] < level[..., None]).sum(axis=1).astype(float)
     if (form := family.form("quantile")) is not None:
-        found = members.evaluate(form, {PROBABILITY: level})
+        found = _stated_quantile(members, form, level)
         # Closed forms are written for the inside, and at 0 or 1 some give NaN or the wrong infinity.
-        if (is_end := (level == 0) | (level == 1)).any():
+        if np.count_nonzero(is_end := (level == 0) | (level == 1)):
             is_end = is_end & ~(np.isfinite(found) & isinstance(family, Declared))
             found = np.where(is_end, np.where(level == 0, *members.ends()), found)
         return found
+    if _is_walked(family, "quantile"):
+        return completed(walking.quantile(members, level), _numerical_quantile, members, level) + 0.0
+    return _numerical_quantile(members, level)
+
+
+def _numerical_quantile(members: Members, level: Array) -> Array:
+    family = members.family
     is_stated = all(family.form(name) is not None for name in ("cdf", "variance"))
     # Rows that are alike ask for the CDF at the same few counts.
     is_shared = members.rows > 64 and not any(value.ndim for value in members.values)
     if family.domain.discrete and (is_stated or is_shared) and ((level > 0) & (level < 1 - 1e-9)).all():
         return _searched_quantile(members, np.broadcast_to(level, members.rows))
     standard, shift, scale = standardised(members)
-    found = shift + scale * _numerical(standard, _quantile_at_odds, logit(level), signed=True)
+    found = shift + scale * integrated(_sound(_quantile_at_odds), standard, logit(level), signed=True)
     return np.where(level == 0, members.ends()[0], found) if family.domain.discrete else found
 
 
@@ -178,7 +210,7 @@ def variance(members: Members) -> Array:
 
 def _numerical_moment(members: Members, order: int) -> Array:
     standard, shift, scale = standardised(members)
-    found = _numerical(standard, lambda rows, _: rows.moment(order), np.zeros(()), signed=order == 1)
+    found = integrated(_sound(lambda rows, _: rows.moment(order)), standard, np.zeros(()), signed=order == 1)
     return shift + scale * found if order == 1 else scale * scale * found
 
 
@@ -188,14 +220,26 @@ def crps(members: Members, y: Array) -> Array:
     if family.support == "classes":
         shares, reached = _classes_up_to(members, y - 1)
         return ((shares.cumsum(axis=1) - ~reached)[:, :-1] ** 2).sum(axis=1)
-    if (form := family.form("crps")) is not None and family.domain.contains(y).all():
-        return members.evaluate(form, {family.responses[0]: y})
+    if (form := family.form("crps")) is not None:
+        found = _stated_at_response(members, form, y, in_units=True)
+        # A closed form is written for the support, and may be NaN for parameters that it does not cover.
+        if np.count_nonzero(inside := family.domain.contains(y)) < inside.size:
+            found = np.where(inside, found, np.nan)
+    elif family.domain.discrete:
+        found = walking.crps(members, y)
+    else:
+        return _numerical_crps(members, y)
+    return completed(found, _numerical_crps, members, y)
+
+
+def _numerical_crps(members: Members, y: Array) -> Array:
+    family = members.family
     is_infinite, zero, (members, turn) = np.isinf(y), atom(members), _turned(members)
     y = np.where(is_infinite, 0, _wrapped(members, y - turn))
     if not has_atom(family):
         return np.where(is_infinite, np.inf, _at_response(members, lambda rows, z: rows.crps(z), y, in_units=True))
     # The score of a mixture of two is the mixture of their scores, less a share of the distance between them.
-    at_zero = _numerical(members, lambda rows, z: rows.crps(z), np.zeros(()))
+    at_zero = integrated(_sound(lambda rows, z: rows.crps(z)), members, np.zeros(()))
     score, y = at_zero.copy(), np.broadcast_to(y, members.rows)
     if len(others := np.flatnonzero(y)):
         score[others] = _at_response(members.take(others), lambda rows, z: rows.crps(z), y[others], in_units=True)
@@ -203,60 +247,55 @@ def crps(members: Members, y: Array) -> Array:
     return np.where(is_infinite, np.inf, score)
 
 
+def _is_worth_a_table(members: Members, form: sympy.Expr) -> bool:
+    return members.rows >= _TABULATED_FROM_ROWS and not members.family.domain.discrete and is_costly(form)
+
+
+def _stated_at_response(members: Members, form: sympy.Expr, y: Array, in_units: bool = False) -> Array:
+    def law(some: Members, at: Array) -> Array:
+        return some.evaluate(form, {members.family.responses[0]: at})
+
+    if _is_worth_a_table(members, form):
+        standard, shift, scale = standardised(members)
+        if (found := tabulated(law, standard, (y - shift) / scale, Axis(members.family.domain))) is not None:
+            return scale * found if in_units else found
+    return law(members, y)
+
+
+def _stated_quantile(members: Members, form: sympy.Expr, level: Array) -> Array:
+    def law(some: Members, at: Array) -> Array:
+        return some.evaluate(form, {PROBABILITY: at})
+
+    if _is_worth_a_table(members, form):
+        standard, shift, scale = standardised(members)
+        if (found := tabulated(law, standard, level, Axis(domain_named("unit")), signed=True)) is not None:
+            return shift + scale * found
+    return law(members, level)
+
+
 def _at_response(members: Members, question: Question, y: Array, in_units: bool = False) -> Array:
-    """The answer at a value of the response, which is stretched so that the answer is smooth up to the ends."""
     standard, shift, scale = standardised(members)
-    z, axis = (y - shift) / scale, Axis(members.family.domain)
-    stretched = axis.to_u(z)
-    if members.family.domain.discrete or not axis.ends or not np.isfinite(stretched).all():
-        found = _numerical(standard, question, z, by_lines=True)
-    else:
-        found = _numerical(standard, lambda rows, u: question(rows, axis.to_y(u)), stretched, by_lines=True)
+    found = integrated(_sound(question), standard, (y - shift) / scale, Axis(members.family.domain))
     return scale * found if in_units else found
 
 
-def _numerical(
-    members: Members, question: Question, argument: Array, signed: bool = False, by_lines: bool = False
-) -> Array:
-    """The answer for each row, by as few integrals as the ways in which rows differ allow."""
-    columns = [_collapsed(column) for column in (*members.values, np.asarray(argument))]
-    varying = [k for k, column in enumerate(columns) if column.ndim]
+def _sound(question: Question) -> Law:
+    """The law that answers a question, where the density has a total of one."""
 
-    def direct(*points: Array) -> Array:
-        *values, at = (points[varying.index(k)] if k in varying else column for k, column in enumerate(columns))
-        some = dataclasses.replace(members, values=tuple(values), rows=len(points[0]) if points else 1)
-        answers, total = _asked(some, question, np.broadcast_to(at, (some.rows, *at.shape[1:])))
+    def law(members: Members, argument: Array) -> Array:
+        answers, total = _asked(members, question, np.broadcast_to(argument, (members.rows, *argument.shape[1:])))
         is_sound = (np.abs(total - 1) <= _MASS_TOLERANCE) | (np.isinf(answers.T) & (total > 0))
         return np.where(is_sound, answers.T, np.nan).T
 
-    if not varying:
-        return np.repeat(direct(), members.rows)
-    points = np.array([columns[k] for k in varying])
-    if _repeats(points):
-        distinct, places = np.unique(points, axis=1, return_inverse=True)
-        return direct(*distinct)[places.ravel()]
-    if len(varying) <= 2 and not members.family.domain.discrete:
-        return interpolated(direct, points, signed, by_lines and len(varying) == 2 and columns[-1].ndim > 0)
-    return direct(*points)
-
-
-def _collapsed(column: Array) -> Array:
-    return column[0] if column.ndim and len(column) and (column == column[0]).all() else column
-
-
-def _repeats(points: Array) -> bool:
-    """Whether rows are often alike, as they are when only factors predict."""
-    few = points[:, :: max(points.shape[1] // 512, 1)]
-    return points.shape[1] > 64 and np.unique(few, axis=1).shape[1] < 0.5 * few.shape[1]
+    return law
 
 
 def _asked(members: Members, question: Question, argument: Array) -> tuple[Array, Array]:
     """Answers and total masses. Rows whose mass is not one are searched again, for a peak that was missed."""
     kind = Counts if members.family.domain.discrete else Densities
     answers, totals = np.full(argument.shape, np.nan), np.full(members.rows, np.nan)
-    gaps = np.isnan(argument).reshape(members.rows, -1).any(axis=1) | sum(
-        map(np.isnan, members.values), np.zeros(members.rows)
-    ).astype(bool)
+    gaps = np.isnan(argument).reshape(members.rows, -1).any(axis=1)
+    gaps = functools.reduce(np.logical_or, map(np.isnan, members.values), gaps)
 
     def ask(rows: Array, thorough: bool, size: int) -> None:
         def work(span: slice) -> None:

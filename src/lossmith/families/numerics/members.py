@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,13 @@ from lossmith.families.likelihood import Likelihood
 from lossmith.threads import chunks
 
 _CHUNK_CELLS = 16_384
+# An array of these has a shape and no bytes.
+_NOTHING = np.dtype([])
+
+
+@functools.lru_cache(maxsize=1024)
+def _symbols_in(expression: sympy.Basic) -> set[sympy.Basic]:
+    return expression.free_symbols
 
 
 def inputs_of(family: Family) -> tuple[Parameter | Known, ...]:
@@ -38,7 +46,7 @@ class Members:
         """The members whose parameters and known values have these values, by name."""
         count = len(family.parameters)
         arrays = tuple(np.asarray(values[each.name], dtype=float) for each in inputs_of(family))
-        likelihood = Likelihood(family, ("identity",) * count, (False,) * count)
+        likelihood = Likelihood.shared(family, ("identity",) * count, (False,) * count)
         return Members(likelihood, arrays, math.prod(np.broadcast_shapes(*(a.shape for a in arrays))))
 
     @property
@@ -47,11 +55,11 @@ class Members:
 
     @property
     def symbols(self) -> tuple[sympy.Symbol, ...]:
-        return (*self.likelihood.predictors, *(known.symbol for known in self.family.known))
+        return self.likelihood.predictors + self.family.data_symbols[len(self.family.responses) :]
 
-    def take(self, rows: Array) -> Members:
-        values = tuple(value[rows] if value.ndim else value for value in self.values)
-        return dataclasses.replace(self, values=values, rows=len(rows))
+    def take(self, rows: Array | slice) -> Members:
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        return Members(self.likelihood, tuple([each[rows] if each.ndim else each for each in self.values]), count)
 
     def evaluate(self, expression: sympy.Expr, extra: Mapping[sympy.Symbol, Any] | None = None) -> Array:
         """An expression in the family's parameters, for each row."""
@@ -61,7 +69,7 @@ class Members:
         """The same, with no dimension if nothing in the expression differs by row."""
         composed = self.likelihood.composed(expression)
         values = zip(self.symbols, self.values, strict=True)
-        return evaluate(composed, {symbol: value for symbol, value in values if composed.has(symbol)})
+        return evaluate(composed, {symbol: value for symbol, value in values if symbol in _symbols_in(composed)})
 
     def part(self, family: Family, parameters: Sequence[sympy.Expr]) -> Members:
         """Members of another family, whose parameters are these expressions in ours."""
@@ -71,16 +79,15 @@ class Members:
 
     def ends(self) -> tuple[Array, Array]:
         """The ends of the support, as far as the family states them."""
-        domain, (lowest, highest) = self.family.domain, map(self.family.form, ("lowest", "highest"))
+        domain, lowest, highest = self.family.domain, self.family.form("lowest"), self.family.form("highest")
         return (
             np.asarray(domain.lower, dtype=float) if lowest is None else self.shared(lowest),
             np.asarray(domain.upper, dtype=float) if highest is None else self.shared(highest),
         )
 
     def evaluate_composed(self, expression: sympy.Basic, extra: Mapping[sympy.Symbol, Any] | None = None) -> Array:
-        once_per_row = {None: np.broadcast_to(0.0, self.rows)}
         values = dict(zip(self.symbols, self.values, strict=True))
-        return evaluate(expression, {**values, **(extra or {}), **once_per_row})
+        return evaluate(expression, {**values, **(extra or {}), None: np.empty(self.rows, dtype=_NOTHING)})
 
     def on_grid(self, expression: sympy.Expr, symbol: sympy.Symbol, owner: Array, points: Array) -> Array:
         """A composed log-density at each line of `points`, for the rows `owner`. Minus infinity where undefined."""

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from numpy.random import Generator
+from numpy.random import SFC64, Generator
 
 from lossmith.arrays import Array
+from lossmith.families.family import Family
 from lossmith.families.numerics import laws
 from lossmith.families.numerics.members import Members, inputs_of
-from lossmith.families.registry import registered_families
+from lossmith.families.registry import family_named
+from lossmith.threads import over_spans
+
+_IN_BLOCKS_FROM, _BLOCK_ROWS = 10_000, 32_768
 
 
 @runtime_checkable
@@ -39,6 +46,19 @@ def _beta_binomial(random: Generator, rows: int, mu: Array, sigma: Array, trials
     return random.binomial(trials.astype(np.int64), random.beta(mu / sigma, (1 - mu) / sigma, rows))
 
 
+def _skew_normal(random: Generator, rows: int, nu: Array) -> Array:
+    return (nu * np.abs(random.standard_normal(rows)) + random.standard_normal(rows)) / np.hypot(1, nu)
+
+
+def _skew_t(random: Generator, rows: int, mu: Array, sigma: Array, nu: Array, tau: Array) -> Array:
+    return mu + sigma * _skew_normal(random, rows, nu) * np.sqrt(tau / random.chisquare(tau, rows))
+
+
+def _generalized_normal(random: Generator, rows: int, mu: Array, sigma: Array, nu: Array) -> Array:
+    # A uniform share of a gamma of one shape more, which does not underflow where nu is large.
+    return mu + sigma * random.uniform(-1, 1, rows) * random.standard_gamma(1 + 1 / nu, rows) ** (1 / nu)
+
+
 # Only families whose quantile is costly. Each takes the generator, the rows, the parameters and the known values.
 _GENERATORS: dict[str, Callable[..., Any]] = {
     "beta": _beta,
@@ -46,13 +66,19 @@ _GENERATORS: dict[str, Callable[..., Any]] = {
     "binomial": lambda random, rows, mu, trials: random.binomial(trials.astype(np.int64), mu, rows),
     "gamma": lambda random, rows, mu, sigma: mu * sigma**2 * random.standard_gamma(sigma**-2.0, rows),
     "gaussian": lambda random, rows, mu, sigma: mu + sigma * random.standard_normal(rows),
+    "generalized_normal": _generalized_normal,
     "geometric": lambda random, rows, mu: np.floor(random.standard_exponential(rows) / np.log1p(1 / mu)),
     "inverse_gaussian": lambda random, rows, mu, sigma: random.wald(mu, sigma**-2.0, rows),
     "negative_binomial": _negative_binomial,
     "poisson": lambda random, rows, mu: random.poisson(mu, rows),
     "poisson_inverse_gaussian": lambda random, rows, mu, sigma: random.poisson(mu * random.wald(1, 1 / sigma, rows)),
+    "skew_normal": lambda random, rows, mu, sigma, nu: mu + sigma * _skew_normal(random, rows, nu),
+    "skew_t": _skew_t,
     "student_t": lambda random, rows, mu, sigma, nu: mu + sigma * random.standard_t(np.minimum(nu, 1e300), rows),
     "tweedie": _tweedie,
+    "von_mises": lambda random, rows, mu, sigma: (
+        (mu + np.pi + random.vonmises(0, sigma**-2.0, rows)) % math.tau - np.pi
+    ),
 }
 
 
@@ -62,15 +88,45 @@ def draw(members: Members, random: Generator) -> Array:
     if isinstance(family, Sampled):
         return family.draw(members, random)
     drawn = None
-    if family.name in _GENERATORS and family in registered_families():
-        values = [members.shared(each.symbol) for each in inputs_of(family)]
-        try:
-            with np.errstate(all="ignore"):
-                drawn = np.asarray(_GENERATORS[family.name](random, members.rows, *values), dtype=float)
-        except ValueError:  # a parameter at its limit, or a count beyond 64 bits
-            drawn = None
+    if _has_generator(family):
+        with contextlib.suppress(ValueError):  # a parameter at its limit, or a count beyond 64 bits
+            drawn = _generated(_GENERATORS[family.name], members, random)
     if drawn is None:
         drawn = laws.quantile(members, np.maximum(random.random(members.rows), 2.0**-54))
     domain = family.domain
     # A draw that rounds to an open end of the support could not be fitted.
-    return drawn if domain.closed else drawn.clip(np.nextafter(domain.lower, 1), np.nextafter(domain.upper, 0))
+    if not domain.closed and (domain.lower > -math.inf or not np.isfinite(drawn).all()):
+        drawn.clip(math.nextafter(domain.lower, 1), math.nextafter(domain.upper, 0), out=drawn)
+    return drawn
+
+
+@functools.lru_cache(maxsize=256)
+def _has_generator(family: Family) -> bool:
+    """A saved family may state other closed forms than today's of its name, and a user's may only share the name."""
+    if family.name not in _GENERATORS:
+        return False
+    ours = family_named(family.name)
+    return family.log_density == ours.log_density and _symbols(family) == _symbols(ours)
+
+
+def _symbols(family: Family) -> list[Any]:
+    return [each.symbol for each in inputs_of(family)]
+
+
+def _generated(generator: Callable[..., Any], members: Members, random: Generator) -> Array:
+    """Many rows are drawn in blocks with a stream each, so that the number of threads makes no difference."""
+    inputs, rows = _symbols(members.family), members.rows
+    if rows < _IN_BLOCKS_FROM:
+        return np.asarray(generator(random, rows, *map(members.shared, inputs)), dtype=float)
+    size, drawn = -(-rows // (2 * (rows // (2 * _BLOCK_ROWS) + 1))), np.empty(rows)
+    seed = random.integers(2**63, size=2).tolist()
+
+    @np.errstate(all="ignore")
+    def fill(span: slice) -> None:
+        for block in range(round(span.start / size), round(span.stop / size) if span.stop < rows else -(-rows // size)):
+            part = slice(block * size, min((block + 1) * size, rows))
+            some, stream = members.take(part), Generator(SFC64([*seed, block]))
+            drawn[part] = generator(stream, some.rows, *map(some.shared, inputs))
+
+    over_spans(fill, rows)
+    return drawn

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,11 +23,18 @@ from lossmith.families.switches import switches_in
 _POWERS, _MOST_PARAMETERS = (0.0, 1.0, -1.0, 2.0, -2.0, -0.5), 5
 _PROBES = 48
 _MOST_BARS = 3
+_LOOPED = re.compile("(gamma|beta|student|tweedie)_|log_integral|log_partial_sum")
 
 
 def has_atom(family: Family) -> bool:
     """Whether a family of amounts gives the value 0 a probability, rather than a density."""
     return 0 in family.atoms
+
+
+@functools.lru_cache(maxsize=512)
+def is_costly(form: sympy.Expr) -> bool:
+    """Whether a closed form calls a function that takes a loop to compute, as the incomplete gamma function does."""
+    return any(_LOOPED.search(type(call).__name__) for call in form.atoms(sympy.Function))
 
 
 def roots_in(expression: sympy.Expr, variable: sympy.Symbol) -> list[sympy.Expr]:
@@ -158,4 +166,4 @@ def standardised(members: Members) -> tuple[Members, Array, Array]:
                 changed[k] = np.asarray(_rescaled(natural(k), scale, -power, symmetry.logarithms[k]))
     links = tuple("identity" if k in changed else name for k, name in enumerate(likelihood.link_names))
     values = tuple(changed.get(k, value) for k, value in enumerate(members.values))
-    return Members(Likelihood(members.family, links, likelihood.fixed), values, members.rows), shift, scale
+    return Members(Likelihood.shared(members.family, links, likelihood.fixed), values, members.rows), shift, scale

@@ -169,3 +169,19 @@ def test_a_fused_pass_gives_the_sums_of_the_plain_one(layout, rng):
     fused = dataclasses.replace(loss, compiled=True).sums(point, 2, batch)
     for ours, plain in zip(fused, loss.sums(point, 2, batch), strict=True):
         assert_allclose(ours, plain, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "gaussian", "gamma"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_one_bad_cell_of_a_large_matrix_is_found(family, order, rng, monkeypatch):
+    monkeypatch.setattr("lossmith.model.unchecked._LARGE_CELLS", 1)
+    X = np.asarray(rng.normal(size=(60_000, 9)), order=order)
+    y = 1.0 * (rng.random(len(X)) < 0.4) if family == "bernoulli" else rng.gamma(2, size=len(X))
+    expected = ls.fit_arrays(np.delete(X, 31_415, axis=0), np.delete(y, 31_415), family)
+    X[31_415, 4] = np.nan
+    with pytest.warns(ls.LossmithWarning, match="Dropped 1 of 60000"):
+        assert ls.fit_arrays(X, y, family).coefficients["mu"] == pytest.approx(expected.coefficients["mu"], rel=1e-9)
+    for infinity in (np.inf, -np.inf):
+        X[31_415, 4] = infinity
+        with pytest.raises(ls.InputError, match="infinite value in row 31415"):
+            ls.fit_arrays(X, y, family)

@@ -31,6 +31,7 @@ from lossmith.model.recipe import Recipe
 from lossmith.model.setup import set_up
 from lossmith.model.smooths.fitting import fit_smooths
 from lossmith.model.starts.values import start_values
+from lossmith.model.unchecked import fit_before_checking
 from lossmith.tables.large.partitioned import Partitioned
 from lossmith.tables.large.partitions import needs_memory
 from lossmith.tables.table import Table
@@ -42,6 +43,10 @@ _THREADED_BLAS_FROM = 600
 
 def fit_model(recipe: Recipe, table: Table) -> Model:
     """Fit by maximum likelihood. What the user should be warned of is in the model's `notes`."""
+    return fit_before_checking(_fit_table, recipe, table)
+
+
+def _fit_table(recipe: Recipe, table: Table) -> Model:
     way = way_of_fitting(recipe.methods)
     if way == "hypothesis" and isinstance(table, Partitioned):
         raise needs_memory("Training a network or boosted trees")

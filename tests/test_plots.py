@@ -17,7 +17,10 @@ from lossmith.tables.table import as_table
 
 mpl.use("agg")
 
-FOR_ALL, FOR_NUMBERS = ("fan", "calibration", "effects", "loss"), ("qq", "worm", "pit", "rootogram", "coverage")
+FOR_ALL, FOR_NUMBERS = (
+    ("__call__", "fan", "calibration", "effects", "loss"),
+    ("qq", "worm", "pit", "rootogram", "coverage", "residuals"),
+)
 KINDS = {
     "continuous": ("cost ~ x + g", "gamma", {"sigma": "~ x"}),
     "counts": ("n ~ x + day", "poisson", {"offset": "log(end)"}),
@@ -99,6 +102,52 @@ def test_the_fan_holds_its_share_of_rows_whatever_the_other_predictors_do(rows):
     assert band.contains_points(dots).mean() == pytest.approx(fit.evaluate().coverage, abs=0.005)
 
 
+def test_the_fan_has_the_levels_asked_for(rows):
+    fit = ls.fit("y ~ x", rows)
+    ax = fit.plot.fan(levels=[0.5, 0.94])
+    top = fit.distribution({"x": [rows.x.max()]}).quantile(0.97)[0]
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(top)
+
+
+def test_residuals_show_a_curve_that_the_formula_lacks(rows):
+    bent = rows.assign(y=rows.y + 0.4 * rows.x**2)
+    missed, caught = (
+        ls.fit(formula, bent).plot.residuals("x").collections[-1].get_offsets()[:, 1]
+        for formula in ("y ~ x", "y ~ poly(x, 2)")
+    )
+    assert min(missed[0], missed[-1]) > 0.6 > 0.3 > abs(caught).max()
+
+
+@pytest.mark.parametrize(("response", "family"), [("y", "gaussian"), ("I(y > 0.5)", "bernoulli")])
+def test_the_verdict_names_a_curve_that_the_formula_lacks(rows, response, family):
+    bent = rows.assign(y=rows.y - rows.x + 0.5 * rows.x**2)
+    missed, caught = (
+        findings(checked(ls.fit(f"{response} ~ {x} + z", bent, family), bent), 0.9) for x in ("x", "poly(x, 2)")
+    )
+    assert any(f.is_fault and f.words.startswith("The formula misses something in x.") for f in missed)
+    assert not any(f.is_fault for f in caught)
+
+
+def test_survival_steps_are_kaplan_and_meiers(rows):
+    fit = ls.fit("time ~ x + g", rows, "weibull", event="died", weights="repeats")
+    steps, curve = fit.plot.survival("g").lines[:2]
+    group = rows[rows.g == "a"]
+    repeated = group.loc[group.index.repeat(group.repeats)]
+    outside = scipy.stats.ecdf(scipy.stats.CensoredData.right_censored(repeated.time, ~repeated.died)).sf
+    assert steps.get_ydata()[1:] == pytest.approx(outside.evaluate(steps.get_xdata()[1:]))
+    time, share = curve.get_xydata()[20]
+    assert share == pytest.approx(fit.distribution(repeated).sf(time).mean())
+
+
+@pytest.mark.parametrize(("lowest", "scale"), [(0, "symlog"), (1e-10, "log"), (-1e-9, "linear")])
+def test_doses_over_decades_get_a_logarithmic_axis(lowest, scale, rng):
+    dose = np.repeat([lowest, 1e-9, 1e-8, 3e-8, 1e-7, 1e-6, 1e-5], 4)
+    table = {"dose": dose, "y": 1 / (1 + dose / 5e-8) + rng.normal(0, 0.02, len(dose))}
+    ax = ls.fit_curve("y ~ top / (1 + dose / half)", table, start={"top": 1, "half": 1e-7}).plot.fan()
+    assert ax.get_xscale() == scale
+    assert scale == "linear" or abs(np.diff(ax.lines[0].get_ydata())).max() < 0.02
+
+
 def test_an_effect_is_the_prediction_at_typical_values_with_its_band(rows):
     fit = fit_of("continuous", rows)
     ax = fit.plot.effects("x")
@@ -178,6 +227,8 @@ def test_names_stay_text(rows):
         ("continuous", "fan", {"x": "X"}, "Did you mean 'x'"),
         ("continuous", "effects", {"of": "sigm", "ax": [Figure().add_subplot()] * 2}, "Did you mean 'sigma'"),
         ("continuous", "coverage", {"ax": Figure().add_subplot()}, "2 panels"),
+        ("classes", "survival", {}, "censored only from above"),
+        ("continuous", "fan", {"levels": [50, 90]}, "between 0 and 1"),
         ("continuous", "pit", {"response": "y"}, "no response 'y'"),
     ],
 )

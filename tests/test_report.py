@@ -141,3 +141,18 @@ def test_a_browser_lays_the_page_out_wide_and_narrow(report, tmp_path):
         assert set(seen["stacked"]) == {True}
         assert ranking.verdict in seen["text"]
         assert NAME in seen["text"]
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "line"),
+    [
+        ("n ~ 1", {"family": "zip", "offset": "log(t)"}, "Given       offset = log(t)"),
+        ("n ~ 1", {"family": "zip"}, "sigma is the probability of an extra zero"),
+        ("n ~ 1", {"weights": [1, 2, 1, 2, 1, 2]}, "Given       weights as an array"),
+        ("state ~ 1", {"family": "bernoulli"}, "the probability of 'well', against 'ill'"),
+        ("C(t) ~ 1", {"family": "ordinal"}, "Classes     1 < 2 < 3"),
+    ],
+)
+def test_the_summary_says_how_to_read_the_coefficients(formula, options, line):
+    table = {"n": [0, 0, 0, 3, 5, 4], "t": [1, 2, 3] * 2, "state": ["ill", "well"] * 3}
+    assert line in str(ls.fit(formula, table, **options))

@@ -48,6 +48,8 @@ _SIGNS = {
 
 def printable(text: str) -> str:
     """Text with control characters spelled out, so that a name cannot steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

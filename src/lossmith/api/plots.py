@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,15 +32,48 @@ class Plots:
     def __init__(self, model: Model, forecasts: Callable[[Any, Mapping[str, Any]], Forecasts]) -> None:
         self._model, self._forecasts = model, forecasts
 
-    def fan(self, x: str | None = None, *, ax: Any = None, seed: int | None = 0, **rows: Any) -> Axes:
-        """The data against the predictor `x`, over the median and the central 50, 90 and 98% of the prediction.
+    def __call__(self, *, ax: Any = None, **rows: Any) -> Any:
+        """The plots to look at first: the fan, the residuals, the worm and the rootogram; for classes, two."""
+        covariates = Covariates(forecast := self._rows(**rows))
+        drawn: list[Callable[[Axes], Axes]] = []
+        if covariates.all:
+            drawn.append(lambda on: predictions.fan(on, covariates, covariates.main()))
+        if covariates.all and not forecast.has_classes:
+            drawn.append(lambda on: residuals.trend(on, forecast, covariates.main()))
+        others = [residuals.calibration] if forecast.has_classes else [residuals.worm, residuals.rootogram]
+        drawn += [functools.partial(draw, forecast=forecast) for draw in others]  # type: ignore[misc]
+        return _each(ax, drawn, lambda on, draw: draw(on))
+
+    def fan(
+        self,
+        x: str | None = None,
+        *,
+        levels: float | Sequence[float] = predictions.FAN_LEVELS,
+        ax: Any = None,
+        seed: int | None = 0,
+        **rows: Any,
+    ) -> Axes:
+        """The data against the predictor `x`, over the median and central bands of the prediction at these `levels`.
 
         Other predictors are held at typical values, and each row is moved there along its own centile.
         For classes, it shows their observed and predicted shares.
         """
-        covariates = Covariates(self._rows(**rows))
+        covariates, levels = Covariates(self._rows(**rows)), list(map(checked_level, np.ravel(levels).tolist()))
         covariate = covariates.main() if x is None else covariates.named(x)
-        return predictions.fan(panels(ax)[0], covariates, covariate, seed)
+        return predictions.fan(panels(ax)[0], covariates, covariate, levels, seed)
+
+    def residuals(self, x: str | None = None, *, ax: Any = None, seed: int | None = 0, **rows: Any) -> Any:
+        """Quantile residuals against each predictor, or any one column `x`. A trend means that a term is missing."""
+        covariates = Covariates(residuals.ordered(self._rows(**rows)))
+        chosen = _leading(covariates) if x is None else [covariates.named(x, any_column=True)]
+        return _each(ax, chosen, lambda on, by: residuals.trend(on, covariates.forecast, by, seed))
+
+    def survival(self, x: str | None = None, *, ax: Any = None, **rows: Any) -> Axes:
+        """The Kaplan-Meier curve beside the model's, for all rows or by slice of any one column `x`."""
+        if not residuals.has_survival_curve(forecast := self._rows(**rows)):
+            raise InputError("A survival curve needs a number that is censored only from above. Use the worm plot.")
+        covariate = None if x is None else Covariates(forecast).named(x, any_column=True)
+        return residuals.survival(panels(ax)[0], forecast, covariate)
 
     def qq(self, *, ax: Any = None, seed: int | None = 0, **rows: Any) -> Axes:
         """Quantile residuals against the Gaussian that they follow if the model is right."""
@@ -79,7 +113,7 @@ class Plots:
     ) -> Any:
         """The mean, a parameter by name or a quantile by its probability, as each predictor varies, with its band."""
         covariates, level = Covariates(self._rows(**rows)), checked_level(level)
-        chosen = (covariates.leading(MOST_PANELS) or [covariates.main()]) if x is None else [covariates.named(x)]
+        chosen = _leading(covariates) if x is None else [covariates.named(x)]
         quantity = predictions.usual_quantity(covariates) if of is None else of
         return _each(ax, chosen, lambda on, by: predictions.effect(on, covariates, by, quantity, level))
 
@@ -100,6 +134,11 @@ class Plots:
         return next(iter(parts.values())) if response is None else parts[response]
 
 
-def _each(ax: Any, covariates: list[Covariate], draw: Callable[[Axes, Covariate], Axes]) -> Any:
-    drawn = list(map(draw, panels(ax, len(covariates)), covariates))
+def _leading(covariates: Covariates) -> list[Covariate]:
+    """Where the model has no predictor, `main` is the error that says so."""
+    return covariates.leading(MOST_PANELS) or [covariates.main()]
+
+
+def _each(ax: Any, subjects: list[Any], draw: Callable[[Axes, Any], Axes]) -> Any:
+    drawn = list(map(draw, panels(ax, len(subjects)), subjects))
     return drawn[0] if len(drawn) == 1 else np.array(drawn)

@@ -56,11 +56,13 @@ def slice_count(forecast: Forecast, most: int) -> int:
     return int(np.clip(forecast.effective_rows // _ROWS_PER_SLICE, 2, most))
 
 
-def coverage_by_slice(forecast: Forecast, covariate: Covariate, level: float) -> tuple[Rates, list[str]]:
-    slices, names = covariate.slices(
-        forecast.weights, min(slice_count(forecast, 7), 4 + int(forecast.effective_rows // 500))
-    )
-    return rates(forecast, forecast.share_within(level), level, slices), names
+def by_slice(
+    forecast: Forecast, covariate: Covariate, observed: Array, expected: Array | float
+) -> tuple[Rates, list[str]]:
+    """The rates in a few slices of a covariate, and the slices' names."""
+    count = min(slice_count(forecast, 7), 4 + int(forecast.effective_rows // 500))
+    slices, names = covariate.slices(forecast.weights, count)
+    return rates(forecast, observed, expected, slices), names
 
 
 def class_calibration(forecast: Forecast, most: int = 8) -> dict[str, Rates]:
@@ -109,7 +111,7 @@ class Finding:
 def findings(forecast: Forecast, level: float) -> list[Finding]:
     """What the checks say, a sentence or two each."""
     if forecast.has_classes:
-        return [_calibration_finding(forecast)]
+        return [_calibration_finding(forecast), *_class_slice_findings(forecast)]
     if len(parts := forecast.by_response) == 1:
         return _findings(forecast, level)
     return [Finding(f"{part.label}: {f.words}", f.is_fault) for part in parts for f in _findings(part, level)]
@@ -126,18 +128,43 @@ def _findings(forecast: Forecast, level: float) -> list[Finding]:
 
 
 def _slice_findings(forecast: Forecast, level: float) -> list[Finding]:
-    covariates, faults = Covariates(forecast).leading(MOST_PANELS), []
+    """Whether the middle, and then the spread, is right all along each predictor."""
+    covariates = Covariates(forecast).leading(MOST_PANELS)
+    middle = [
+        f"The formula misses something in {name}. The share of rows below their predicted median is {words}."
+        for name, words in _uneven(forecast, covariates, forecast.share_below(0.5), 0.5)
+    ]
+    spread = [
+        f"Coverage depends on {name}: it is {words}."
+        for name, words in _uneven(forecast, covariates, forecast.share_within(level), level)
+    ]
+    sound = Finding("The middle and the coverage are about right across the slices of each predictor.", False)
+    return [Finding(words, True) for words in middle + spread] or [sound] * bool(covariates)
+
+
+def _uneven(forecast: Forecast, covariates: list[Covariate], observed: Array, share: float) -> list[tuple[str, str]]:
+    """Up to three covariates over which a rate that should be `share` varies, worst first, with its range in words."""
+    faults = []
     for covariate in covariates:
-        found, names = coverage_by_slice(forecast, covariate, level)
-        if found.deviations.max() > _FAULT and np.ptp(found.observed) > 2 * _MATTERS * (1 - level):
+        found, names = by_slice(forecast, covariate, observed, share)
+        if found.deviations.max() > _FAULT and np.ptp(found.observed) > 2 * _MATTERS * (1 - share):
             low, high = (int(end(found.observed)) for end in (np.argmin, np.argmax))
-            words = (
-                f"Coverage depends on {covariate.name}: it is {found.observed[low]:.0%} where that is {names[low]}, "
-                f"and {found.observed[high]:.0%} where it is {names[high]}."
-            )
-            faults.append((found.deviations.max(), Finding(words, True)))
-    even = [Finding("Coverage is about even across the slices of each predictor.", False)] if covariates else []
-    return [finding for _, finding in sorted(faults, key=lambda pair: -pair[0])[:3]] or even
+            words = f"{found.observed[low]:.0%} where that is {names[low]}, "
+            words += f"and {found.observed[high]:.0%} where it is {names[high]}"
+            faults.append((-found.deviations.max(), covariate.name, words))
+    return [fault[1:] for fault in sorted(faults)[:3]]
+
+
+def _class_slice_findings(forecast: Forecast) -> list[Finding]:
+    faults = []
+    for covariate in Covariates(forecast).leading(MOST_PANELS):
+        for k, label in shown_classes(forecast).items():
+            found, names = by_slice(forecast, covariate, forecast.y == k, forecast.class_probabilities[:, k])
+            if found.deviations[j := int(found.deviations.argmax())] > _FAULT:
+                words = f"The formula misses something in {covariate.name}. Where that is {names[j]}, {label} "
+                words += f"occurred in {found.observed[j]:.1%} of rows, against a predicted {found.expected[j]:.1%}."
+                faults.append((found.deviations[j], words))
+    return [Finding(max(faults)[1], True)] if faults else []
 
 
 def _shape_finding(forecast: Forecast) -> Finding:

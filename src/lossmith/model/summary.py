@@ -10,10 +10,13 @@ import numpy as np
 import pandas as pd
 import scipy.special
 
+from lossmith.algebra.notation import printable
 from lossmith.errors import InputError
+from lossmith.families.catalogue.classes import Ordinal
 from lossmith.hypotheses.flexible.learned import LearnedPredictors
 from lossmith.hypotheses.predictors import NO_COEFFICIENTS
 from lossmith.model.fitted import Model
+from lossmith.model.recipe import given_name
 from lossmith.model.terms import penalty_lines, shown_names, term_rows
 
 _HEADINGS = ("", "estimate", "std error", "statistic", "p-value", "2.5%", "97.5%")
@@ -83,11 +86,6 @@ class Summary:
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
-def printable(text: str) -> str:
-    """Text with control characters spelled out, so that a name cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def _labelled(pairs: list[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<11} {printable(text)}" for label, text in pairs)
 
@@ -106,7 +104,32 @@ def summarise(model: Model) -> Summary:
         *(("Note", note) for note in model.notes),
     ]
     tables = [_section(model, k, table) for k in range(len(family.parameters))]
-    return Summary([("Assumption", assumption), ("Loss", model.derivation.headline)], tables, closing)
+    opening = {
+        "Assumption": assumption,
+        "Family": family.predictive.about,
+        "Classes": _class_words(model),
+        "Given": ", ".join(_given(option, source) for option, source in model.recipe.sources.items()),
+        "Loss": model.derivation.headline,
+    }
+    return Summary([(label, text) for label, text in opening.items() if text], tables, closing)
+
+
+def _class_words(model: Model) -> str:
+    """Which way round the coefficients are to be read."""
+    classes, family = model.inputs.classes, model.assumed.family.predictive
+    if classes is None:
+        return ""
+    if isinstance(family, Ordinal):
+        return " < ".join(map(str, classes))
+    if family.support == "binary":
+        return f"the model is of the probability of {classes[1]!r}, against {classes[0]!r}"
+    return f"each class is set against {classes[0]!r}"
+
+
+def _given(option: str, source: str | float) -> str:
+    if source == given_name(option):
+        return f"{option} as an array"
+    return f"{option} = {source if isinstance(source, str) else format(source, '.15g')}"
 
 
 def _section(model: Model, k: int, table: pd.DataFrame | None) -> tuple[str, list[tuple[str, ...]]]:

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import FuncFormatter, PercentFormatter
 
+from lossmith.algebra.notation import printable
 from lossmith.arrays import Array
 from lossmith.assess.covariates import Covariate
 from lossmith.errors import InputError
-from lossmith.model.summary import printable
 
 # The model is blue, the data are dark, and what is amiss or singled out is orange.
 MODEL, DATA, ALERT, FAINT = "#1f6fb2", "#2b3038", "#d9590f", "#8a929c"
 CLASSES = (MODEL, ALERT, "#00916e", "#b0559c", "#c79a00", "#4fb0dc", "#7a5230", "#5c6470")
 PANEL = (5.4, 3.7)
-_COLUMNS = 3
+_COLUMNS, _POINTS, _MOST_DOTS = 3, 200, 1_500
 
 
 def panels(ax: Any, count: int = 1, size: tuple[float, float] = PANEL) -> list[Axes]:
@@ -78,6 +78,23 @@ def name_ticks(ax: Axes, names: Iterable[object]) -> None:
     ax.set_xlim(-0.6, len(labels) - 0.4)
 
 
+def _decades(covariate: Covariate) -> tuple[float, float] | None:
+    """The ends of a logarithmic axis, for values such as doses, most of which a linear one would pile up at zero."""
+    values = covariate.values
+    if covariate.is_categorical or values.min() < 0 or covariate.positions(values[:1]).dtype.kind == "M":
+        return None
+    low, middle, high = np.quantile(values[values > 0], [0.01, 0.5, 1], method="lower")
+    return (low, high) if high > 20 * middle and high > 300 * low else None
+
+
+def grid_of(covariate: Covariate) -> Array:
+    """Values that are evenly spread along the axis that `place` gives the covariate."""
+    grid, ends = covariate.grid(_POINTS), _decades(covariate)
+    if ends is None or covariate.stepped:
+        return grid
+    return np.union1d(np.linspace(grid[0], ends[0], 20), np.geomspace(*ends, _POINTS))
+
+
 def place(ax: Axes, covariate: Covariate, grid: Array) -> Array:
     """Set the horizontal axis up for a covariate, and give the positions of `grid` on it."""
     if covariate.is_categorical:
@@ -86,7 +103,24 @@ def place(ax: Axes, covariate: Covariate, grid: Array) -> Array:
     if (positions := covariate.positions(grid)).dtype.kind == "M":
         ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7, minticks=3))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    elif ends := _decades(covariate):
+        if covariate.values.min() > ends[0] / 100:
+            ax.set_xscale("log")
+        else:  # zero needs a linear stretch of its own
+            ax.set_xscale("symlog", linthresh=10.0 ** math.floor(math.log10(ends[0])), linscale=0.5)
+            ax.xaxis.get_major_locator().set_params(numticks=8)  # type: ignore[call-arg]
+        ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     return positions
+
+
+def dotted_rows(covariate: Covariate, grid: Array, random: np.random.Generator) -> tuple[Array, Array]:
+    """As many rows as a plot can show, and their positions on the axis of `grid`. Those of a level are jittered."""
+    values = covariate.values
+    rows = np.flatnonzero(np.isin(values, grid)) if covariate.is_categorical else np.arange(len(values))
+    rows = np.sort(random.permutation(rows)[:_MOST_DOTS])
+    if covariate.is_categorical:
+        return rows, np.searchsorted(grid, values[rows]) + random.uniform(-0.25, 0.25, len(rows))
+    return rows, covariate.positions(values[rows])
 
 
 def whiskers(ax: Axes, x: Any, y: Array, limits: Sequence[Array] | None, color: Any) -> Any:

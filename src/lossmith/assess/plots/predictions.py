@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from lossmith.assess.plots.canvas import (
     DATA,
     FAINT,
     MODEL,
+    dotted_rows,
     finish,
+    grid_of,
     legend,
     name_ticks,
     percent,
@@ -30,24 +33,25 @@ from lossmith.errors import unknown
 from lossmith.model.distribution import Distribution
 from lossmith.model.inference.bands import confidence_band
 
-_POINTS, _MOST_DOTS = 200, 1_500
-_FAN = {0.98: 0.12, 0.9: 0.17, 0.5: 0.27}  # the level of each band, and its opacity
+FAN_LEVELS = (0.5, 0.9, 0.98)
 
 
-def fan(ax: Axes, covariates: Covariates, covariate: Covariate, seed: int | None = 0) -> Axes:
+def fan(
+    ax: Axes, covariates: Covariates, covariate: Covariate, levels: Sequence[float] = FAN_LEVELS, seed: int | None = 0
+) -> Axes:
     forecast = covariates.forecast
     if forecast.has_classes:
         return _class_shares(ax, covariates, covariate)
-    grid = covariate.grid(_POINTS)
+    grid = grid_of(covariate)
     x, predicted = place(ax, covariate, grid), forecast.predicted_at(covariates.typical(covariate, grid))
     # Counts are jittered, and their bands widened to hold the jitter.
     entries, discrete = dict[str, Any](), predicted.family.domain.discrete
     if discrete:
         ax.yaxis.set_major_locator(MaxNLocator(7, integer=True))
-    for level, opacity in _FAN.items():
+    for level, opacity in zip(sorted(levels, reverse=True), np.geomspace(0.12, 0.27, len(levels)), strict=True):
         low, high = (predicted.quantile((1 + sign * level) / 2) + sign * discrete / 3 for sign in (-1, 1))
         style: Any = {"color": MODEL, "alpha": opacity, "linewidth": 0}
-        entries[f"{level:.0%}"] = (
+        entries[f"{100 * level:g}%"] = (
             ax.bar(x, high - low, 0.7, bottom=low, **style)
             if covariate.is_categorical
             else ax.fill_between(x, low, high, **style)
@@ -73,8 +77,7 @@ def _dots(
     distribution. Without that, a right model would seem to miss most of its rows.
     """
     forecast, model = covariates.forecast, covariates.forecast.model
-    rows = np.flatnonzero(np.isin(covariate.values, grid)) if covariate.is_categorical else np.arange(forecast.rows)
-    rows = np.sort(random.permutation(rows)[:_MOST_DOTS])
+    rows, x = dotted_rows(covariate, grid, random)
     values, (lower, upper) = covariate.values[rows], (bound[rows] for bound in forecast.bounds)
     y, censored = forecast.y[rows], forecast.censored[rows]
     others = model.inputs.columns(["offset", *(known.name for known in model.family.predictive.known)])
@@ -87,8 +90,6 @@ def _dots(
         y = np.where(censored & np.isfinite(lower) & np.isfinite(upper), (lower + upper) / 2, y)
     if model.family.domain.discrete:
         y = y + random.uniform(-0.25, 0.25, len(y))
-    jitter = random.uniform(-0.25, 0.25, len(y))
-    x = np.searchsorted(grid, values) + jitter if covariate.is_categorical else covariate.positions(values)
     sizes = (13 if len(y) < 500 else 7) * np.clip(np.sqrt(forecast.weights[rows] / forecast.weights.mean()), 0.3, 6)
     style: Any = {"alpha": 0.65 if len(y) < 500 else 0.45, "linewidths": 0, "zorder": 3}
     exact = sizes[~censored] if np.ptp(sizes) else sizes[0]  # with one size, an SVG stores the dot only once
@@ -137,7 +138,7 @@ def usual_quantity(covariates: Covariates) -> str | float:
 
 
 def effect(ax: Axes, covariates: Covariates, covariate: Covariate, of: str | float, level: float = 0.95) -> Axes:
-    forecast, grid = covariates.forecast, covariate.grid(_POINTS)
+    forecast, grid = covariates.forecast, grid_of(covariate)
     table, model = covariates.typical(covariate, grid), forecast.model
     x, values = place(ax, covariate, grid), _quantity(model.distribution(table), of)
     limits = None if model.uncertainty is None else confidence_band(model, table, of, level)

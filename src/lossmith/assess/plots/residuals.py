@@ -20,17 +20,24 @@ from lossmith.assess.plots.canvas import (
     DATA,
     FAINT,
     MODEL,
+    dotted_rows,
     finish,
+    grid_of,
     legend,
+    literal,
     name_ticks,
     percent,
+    place,
     whiskers,
 )
 from lossmith.errors import InputError
+from lossmith.families.modifiers.recorded import TRUNCATION
 
 _MOST_DOTS, _MOST_BARS = 300, 40
 # Each bar of a rootogram costs a pass of the distribution function.
 _ROOTOGRAM_ROWS = 20_000
+# A survival curve is the mean of this many rows' own, at this many times.
+_SURVIVAL_ROWS, _SURVIVAL_TIMES = 2_000, 50
 
 
 def qq(ax: Axes, forecast: Forecast, seed: int | None = 0) -> Axes:
@@ -51,14 +58,34 @@ def _residuals(ax: Axes, forecast: Forecast, seed: int | None, detrended: bool) 
     spaced = np.searchsorted(expected, np.linspace(expected[0], expected[-1], _MOST_DOTS)).clip(max=count - 1)
     shown = np.arange(count) if count <= _MOST_DOTS else np.unique(spaced)
     x = expected[shown]
-    trend = x if detrended else 0
+    diagonal = x if detrended else 0
     low, high = (scipy.special.ndtri(scipy.special.betaincinv(shown + 1, count - shown, p)) for p in (0.025, 0.975))
-    band = ax.fill_between(x, low - trend, high - trend, color=MODEL, alpha=0.16, linewidth=0)
-    ax.plot(x, x - trend, color=MODEL, linewidth=1.2)
+    band = ax.fill_between(x, low - diagonal, high - diagonal, color=MODEL, alpha=0.16, linewidth=0)
+    ax.plot(x, x - diagonal, color=MODEL, linewidth=1.2)
     outside = (residuals[shown] < low) | (residuals[shown] > high)
     for rows, color in ((~outside, DATA), (outside, ALERT)):
-        ax.plot(x[rows], (residuals[shown] - trend)[rows], "o", color=color, markersize=3.3, markeredgewidth=0)
+        ax.plot(x[rows], (residuals[shown] - diagonal)[rows], "o", color=color, markersize=3.3, markeredgewidth=0)
     legend(ax, {"95% range under the model": band}, loc="upper center" if detrended else "upper left")
+
+
+def trend(ax: Axes, forecast: Forecast, covariate: Covariate, seed: int | None = 0) -> Axes:
+    """Quantile residuals against a covariate, with their mean in each of its slices."""
+    random, grid = np.random.default_rng(seed), grid_of(covariate)
+    residuals = scipy.special.ndtri(checks.drawn_ranks(forecast, np.arange(forecast.rows), random))
+    x, (rows, positions) = place(ax, covariate, grid), dotted_rows(covariate, grid, random)
+    ax.scatter(positions, residuals[rows], s=13 if len(rows) < 500 else 7, color=FAINT, alpha=0.55, linewidths=0)
+    if covariate.is_categorical:  # levels that are too rare to be shown share a last slice
+        slices = np.where(np.isin(covariate.values, grid), np.searchsorted(grid, covariate.values), len(grid))
+    else:
+        slices = covariate.slices(forecast.weights, int(np.clip(forecast.effective_rows // 4, 2, 10)))[0]
+        x = covariate.positions(checks.rates(forecast, covariate.values, 0, slices).observed)
+    found = checks.rates(forecast, residuals, 0, slices)
+    means, margin = found.observed[: len(x)], 1.96 / np.sqrt(found.counts[: len(x)])
+    ax.axhline(0, color=MODEL, linewidth=1.2)
+    dots = whiskers(ax, x, means, (means - margin, means + margin), np.where(np.abs(means) > margin, ALERT, DATA))
+    legend(ax, {"mean, with its 95% interval": dots}, loc="upper center")
+    ax.margins(y=0.12)
+    return finish(ax, "Residuals", covariate.name, "quantile residual")
 
 
 def pit(ax: Axes, forecast: Forecast) -> Axes:
@@ -139,8 +166,8 @@ def calibration(ax: Axes, forecast: Forecast) -> Axes:
 
 
 def coverage(ax: Axes, forecast: Forecast, covariate: Covariate | None, level: float = 0.9) -> Axes:
-    overall = checks.rates(forecast, forecast.share_within(level), level)
-    found, names = checks.coverage_by_slice(forecast, covariate, level) if covariate else (overall, ["all rows"])
+    overall = checks.rates(forecast, inside := forecast.share_within(level), level)
+    found, names = checks.by_slice(forecast, covariate, inside, level) if covariate else (overall, ["all rows"])
     low, high = found.limits
     ax.axhline(level, color=MODEL, linewidth=1.2)
     whiskers(ax, range(len(names)), found.observed, (low, high), np.where(found.deviations > 2, ALERT, DATA))
@@ -153,6 +180,31 @@ def coverage(ax: Axes, forecast: Forecast, covariate: Covariate | None, level: f
     ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:.0%}" if share < 1.001 else ""))
     title = f"Coverage by slice ({overall.observed[0]:.0%} overall)"
     return finish(ax, title, covariate.name if covariate else "", f"rows inside their {100 * level:g}% interval")
+
+
+def has_survival_curve(forecast: Forecast) -> bool:
+    """Whether the rows suit Kaplan and Meier's estimate: none is truncated, or censored other than from above."""
+    truncated = any(known.name in TRUNCATION for known in forecast.model.family.known)
+    return not (forecast.has_classes or truncated) and bool(np.isinf(forecast.bounds[1][forecast.censored]).all())
+
+
+def survival(ax: Axes, forecast: Forecast, covariate: Covariate | None) -> Axes:
+    """In each slice, Kaplan and Meier's curve beside the mean of the rows' predicted ones."""
+    slices, names = covariate.slices(forecast.weights, 3) if covariate else (np.zeros(forecast.rows), ["all rows"])
+    first, entries = forecast.bounds[0].min(), {}
+    for (k, name), color in zip(enumerate(names), CLASSES, strict=False):
+        part = forecast.take(np.flatnonzero(slices == k))
+        times, place_of = np.unique(part.bounds[0], return_inverse=True)
+        at_risk = np.cumsum(np.bincount(place_of, part.weights)[::-1])[::-1]
+        shares = np.cumprod(1 - np.bincount(place_of, part.weights * ~part.censored) / at_risk)
+        ax.step([first, *times], [1, *shares], where="post", color=color, linewidth=1, alpha=0.7)
+        grid, part = np.linspace(first, times[-1], _SURVIVAL_TIMES), part.at_most(_SURVIVAL_ROWS)
+        predicted = [part.mean_of(line) for line in part.distribution.sf(grid[:, None])]
+        (entries[name],) = ax.plot(grid, predicted, color=color, linewidth=1.8)
+    if covariate:
+        legend(ax, entries, title=literal(covariate.name, 36), title_fontsize=8.5, loc="upper right")
+    percent(ax.yaxis)
+    return finish(ax, "Survival: Kaplan-Meier steps, and the model", forecast.label, "rows that last longer")
 
 
 def ordered(forecast: Forecast) -> Forecast:

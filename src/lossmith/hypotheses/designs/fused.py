@@ -296,10 +296,8 @@ def _sweep(
     stop: int,
 ) -> float:
     total, loss = 0.0, len(cells) - len(pairs) - len(gradients) - 1
-    # With little to compute, lines that fit the first-level cache matter more than long loops.
-    size = ROWS // 4 if len(lines) > 24 and not len(pairs) else ROWS
-    for row in range(first, stop, size):
-        count = min(size, stop - row)
+    for row in range(first, stop, ROWS):
+        count = min(ROWS, stop - row)
         _load(matrices, row, count, lines)
         _load(vectors, row, count, cells)
         for k in range(len(plan)):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.families.likelihood import LARGEST_LOG
 from lossmith.hypotheses.linear import Linear
-from lossmith.kernels.kernel import NUMPY_CHUNK_ROWS, Kernel
+from lossmith.kernels.kernel import Kernel
 from lossmith.model.problem import Batch
 from lossmith.tables.batches import add
 from lossmith.threads import chunks
+
+# NumPy's temporaries should stay in cache: those of a kernel, and the scaled copy of a design for a cross product.
+_KERNEL_ROWS, _CROSS_CELLS = 16_384, 65_536
 
 
 class CompactPass:
@@ -34,7 +38,7 @@ class CompactPass:
         self.predictors = [np.float64(value or 0) for value in predictors]
         self.capped = [k for k in capped if not kernel.constant[k]]
         self.pieces = []
-        for rows in chunks(slice(0, batch.rows), NUMPY_CHUNK_ROWS):
+        for rows in _even_chunks(batch.rows, _KERNEL_ROWS):
             lines = {k: batch.designs[slot].lines[:, rows] for k, slot in hypothesis.used.items()}
             weights = None if batch.weights is None else batch.weights[rows]
             weighted = lines if weights is None else {k: weights * each for k, each in lines.items()}
@@ -75,8 +79,19 @@ class CompactPass:
         for (k, span), slopes in zip(spans.items(), derivatives, strict=False):
             gradient[span] = weighted[k] @ slopes
         for (a, b), bends in zip(kernel.pairs, derivatives[len(spans) :], strict=True):
-            block = weighted[a] @ (lines[b] * bends).T
+            block = _cross(weighted[a], bends, lines[b])
             hessian[spans[a], spans[b]] = block
             if a != b:
                 hessian[spans[b], spans[a]] = block.T
         return float(np.add.reduce(loss) if weights is None else weights.dot(loss)), gradient, hessian
+
+
+def _cross(left: Array, weights: Array, right: Array) -> Array:
+    if right.size <= _CROSS_CELLS:
+        return left @ (right * weights).T
+    parts = _even_chunks(len(weights), max(_CROSS_CELLS // len(right), 1_000))
+    return sum(left[:, rows] @ (right[:, rows] * weights[rows]).T for rows in parts)  # type: ignore[return-value]
+
+
+def _even_chunks(rows: int, most: int) -> Iterator[slice]:
+    return chunks(slice(0, rows), math.ceil(rows / math.ceil(rows / most)))

@@ -158,9 +158,7 @@ def _carried_over(
 ) -> Array:
     """A point near the optimum of `objective`, from the solution on a sample of its rows."""
     scale = objective.weight / sample.weight
-    # In NumPy, with few coefficients, the Hessian adds little to the cost of a pass.
-    by_gradients = objective.loss.compiled or objective.size > _FEW_COEFFICIENTS
-    warm = objective.evaluate(found.point, 1 if by_gradients else 2)
+    warm = objective.evaluate(found.point, 1)
     if not warm.is_finite:
         return cold
     stand_in = found.curvature if found.succeeded and found.curvature and found.curvature.is_definite else None
@@ -170,8 +168,8 @@ def _carried_over(
     # A sample with few events can be separated.
     if not is_near and objective.evaluate(cold, 0).value < warm.value:
         return cold
-    if stand_in is None or not by_gradients:
+    if stand_in is None:
         return found.point
     # Newton's method would want two passes more, with a Hessian whose cost grows with its size.
-    patience = 1 + objective.size // 12
+    patience = (1 if objective.loss.compiled else 4) + objective.size // 12
     return newton.approach(objective, found.point, stand_in, scale, tolerance, patience)

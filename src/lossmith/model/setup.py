@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -116,7 +117,7 @@ def mean_gram(
         return found[2], batch.weight
 
     gram, weight = batches.total(sums)
-    return Sparse(gram) / weight if sparse else np.asarray(gram) / weight
+    return cast(Array, (Sparse(gram) if sparse else np.asarray(gram)) / weight)
 
 
 def in_bases(bases: tuple[Basis, ...], batch: Batch) -> Batch:

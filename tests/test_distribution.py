@@ -1,6 +1,7 @@
 """The predictive distribution, above all where a family states nothing but its density."""
 
 import dataclasses
+import warnings
 
 import numpy as np
 import pytest
@@ -312,3 +313,21 @@ def test_classes_are_ranked_in_their_order():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ls.InputError, match=message):
         call(member("gaussian", mu=[1, 2, 3], sigma=1))
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + z", "y ~ x:z", "y ~ x + I(z > 0)", "y ~ x + z + I(2*z)"])
+def test_gaps_and_infinities_in_new_rows_are_found_whatever_reads_them(rng, formula):
+    rows = {"x": rng.normal(size=50), "z": rng.normal(size=50), "w": rng.normal(size=50), "y": rng.normal(size=50)}
+    with warnings.catch_warnings(action="ignore", category=ls.LossmithWarning):
+        fit = ls.fit(formula, rows, sigma="~ w")
+    for name in "xzw":
+        new = dict.fromkeys("xzw", (0.0, 0.0))
+        assert_array_equal(np.isnan(fit.predict(new | {name: (0.0, np.nan)})), [False, True])
+        with pytest.raises(ls.InputError, match=f"'{name}' has an infinite value in row 1"):
+            fit.predict(new | {name: (0.0, np.inf)})
+
+
+def test_new_rows_without_the_offset_are_told_what_it_is_for():
+    fit = ls.fit("y ~ x", {"x": [1, 2, 3, 4], "y": [1, 3, 2, 5], "t": [1, 2, 1, 2]}, "poisson", offset="log(t)")
+    with pytest.raises(ls.InputError, match=r"needs its offset.*no column 't'"):
+        fit.predict({"x": [1]})

@@ -17,6 +17,8 @@ from lossmith.tables.files.wanted import Wanted
 from lossmith.tables.large.partitioned import gathered
 from lossmith.tables.table import Table, as_table
 
+_HINTS = dict.fromkeys(("alpha", "confidence", "coverage", "levels"), " For a 95% interval, give level=0.95.")
+
 
 class FitBase:
     def __init__(self, model: Model) -> None:
@@ -61,7 +63,7 @@ class FitBase:
                 raise InputError(f"{option} was X itself when the model was fitted, so it is again. Leave it out.")
             if option not in arrays and not shares_x:
                 expected = f"It takes arrays for {listed(arrays)}" if arrays else "It reads all it needs from the table"
-                raise InputError(f"This fit has no use for {option!r}. {expected}.")
+                raise InputError(f"This fit has no use for {option!r}. {expected}.{_HINTS.get(option, '')}")
         return {given_name(o): self._matrix(o, v) if o in matrices else v for o, v in given.items() if o in arrays}
 
     def _matrix(self, option: str, values: Any) -> Matrix:

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import pandas as pd
 
+from lossmith.algebra.notation import printable
 from lossmith.assess.candidates import Field
 from lossmith.assess.ranking import Ranking, Standing, rank
 from lossmith.assess.scores import aligned
@@ -20,7 +21,6 @@ from lossmith.families.derivation.to_loss import derive
 from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.progress import progress
-from lossmith.model.summary import printable
 from lossmith.tables.large.partitioned import Partitioned
 
 # The fits that people reach for when they have not thought about the noise.

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from lossmith.algebra.notation import printable
 from lossmith.arrays import Array
 from lossmith.assess.forecast import CLASS_SUPPORTS, Forecast
 from lossmith.assess.forecasts import Forecasts
 from lossmith.errors import InputError
-from lossmith.model.summary import printable
 
 _NAMES = ("nll", "std_error", "crps", "coverage", "rmse", "mae", "accuracy")
 

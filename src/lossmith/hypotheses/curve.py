@@ -191,6 +191,10 @@ class CurvePredictors(LinearPredictors):
     def _others(self) -> LinearPredictors:
         return LinearPredictors(self.encoders[:-1], self.bases[:-1], (None, *self.slots[1:]), self.values)
 
+    @property
+    def telltale(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset()
+
     def predict(self, table: Table) -> dict[int, Array]:
         return {
             0: self.curve.lines(self.coefficients(0), self.curve.design(table), 0)[0],

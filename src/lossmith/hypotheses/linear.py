@@ -15,6 +15,7 @@ from lossmith.arrays import Array, Sparse
 from lossmith.hypotheses.designs.conditioning import Basis
 from lossmith.hypotheses.designs.design import CrossProduct, Design, backend
 from lossmith.hypotheses.formulas.encoder import Encoder
+from lossmith.hypotheses.formulas.features import Block, Plain
 from lossmith.hypotheses.predictors import Predictors
 from lossmith.records import record
 from lossmith.tables.table import Table
@@ -62,9 +63,23 @@ class LinearPredictors(Predictors):
         return is_plain * plain + (mixes @ across[basis.replaced] * mixes).sum(axis=1)
 
     def predict(self, table: Table) -> dict[int, Array]:
-        designs = [encoder.design(table) for encoder in self.encoders]
-        chosen = {k: (designs[self._slot(k)], np.asarray(self.values[k])) for k in self.spans}
-        return {k: np.asarray(values.sum()) if d.is_constant else d @ values for k, (d, values) in chosen.items()}
+        found = {}
+        for k in self.spans:
+            encoder, values = self.encoders[self._slot(k)], np.asarray(self.values[k])
+            is_constant = not any(product.parts for product in encoder.products)
+            found[k] = np.asarray(values.sum()) if is_constant else encoder.times(table, values)
+        return found
+
+    @cached_property
+    def telltale(self) -> frozenset[str]:
+        plain, others = set[str](), set[str]()
+        for k in self.spans:
+            # BLAS may skip the columns whose coefficient is zero.
+            kinds = (Plain, Block) if np.all(self.values[k]) else Plain
+            for product in self.encoders[self._slot(k)].products:
+                for part in product.parts:
+                    (plain if isinstance(part.feature, kinds) and product.size else others).update(part.feature.columns)
+        return frozenset(plain - others)
 
     def jacobians(self, table: Table) -> dict[int, tuple[slice, Design]]:
         designs = [basis.apply(e.design(table)) for e, basis in zip(self.encoders, self.bases, strict=True)]

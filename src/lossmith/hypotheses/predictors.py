@@ -27,6 +27,11 @@ class Predictors:
         """Each free predictor at complete rows; one that is the same in every row has a single value."""
         raise NotImplementedError
 
+    @property
+    def telltale(self) -> frozenset[str]:
+        """The columns in which a value that is not finite does no harm to `predict`, and shows in what it gives."""
+        return frozenset()
+
     def varies(self, k: int) -> bool:
         """Whether a free predictor differs between rows."""
         return self.names(k) != ["Intercept"]

@@ -167,22 +167,52 @@ class Model:
     def predictive(self) -> Likelihood:
         return Likelihood.shared(self.family.predictive, self.likelihood.link_names, self.likelihood.fixed)
 
+    @cached_property
+    def _needed(self) -> dict[str, str | None]:
+        """The columns that a prediction reads, with the option that names each; None for those of the formulas."""
+        options = ["offset", *(known.name for known in self.family.predictive.known)]
+        named = {name: option for option in options for name in self.inputs.columns([option])}
+        return {**dict.fromkeys(self.predictors.columns), **named}
+
+    @cached_property
+    def _unbounded(self) -> list[str]:
+        return self.inputs.columns(k.name for k in self.family.known if domain_named(k.domain).allows_infinity)
+
     def complete_rows(self, table: Table, also: Iterable[str] = ()) -> Array | None:
         """A mask of the rows that have all that a prediction needs, and the columns `also`; None if all do."""
-        known = self.family.predictive.known
-        needed = [*self.predictors.columns, *self.inputs.columns(["offset", *(k.name for k in known)]), *also]
-        for name in needed:
-            if name not in table and name.startswith("("):
+        return self._without_gaps(table, [*self._needed, *also])
+
+    def _without_gaps(self, table: Table, names: list[str]) -> Array | None:
+        for name in [name for name in names if name not in table]:
+            if name.startswith("("):
                 raise InputError(
                     f"The fit was given an array for {name[1:-1]}. Give one for the new rows too: {name[1:-1]}=..."
                 )
-        unbounded = self.inputs.columns(k.name for k in self.family.known if domain_named(k.domain).allows_infinity)
-        gaps = table.missing(needed, may_be_infinite=unbounded)
+            if option := self._needed.get(name):
+                raise InputError(
+                    f"The model needs its {option} for new rows too. {unknown('column', name, table.names)}"
+                )
+        gaps = table.missing(names, may_be_infinite=self._unbounded)
         return ~functools.reduce(operator.or_, gaps.values()) if gaps else None
+
+    def _at_complete_rows(self, table: Table) -> tuple[Array | None, Table, dict[int, Array]]:
+        """`complete_rows`, those rows, and their free predictors. Most columns need no search for gaps of their own."""
+        telltale = self.predictors.telltale
+        searched = [name for name, option in self._needed.items() if option or not (name in telltale and name in table)]
+        if telltale and self._without_gaps(table, searched) is None:
+            with np.errstate(all="ignore"):
+                free = self.predictors.predict(table)
+            if all(np.count_nonzero(np.isfinite(values)) == values.size for values in free.values()):
+                return None, table, free
+        complete = self.complete_rows(table)
+        used = table if complete is None else table.take(complete)
+        return complete, used, self.predictors.predict(used)
 
     def predictor_values(self, table: Table) -> list[Array]:
         """Every parameter's predictor at complete rows, offset included. A constant one has a single value."""
-        free = self.predictors.predict(table)
+        return self._with_held(self.predictors.predict(table), table)
+
+    def _with_held(self, free: dict[int, Array], table: Table) -> list[Array]:
         for k in self.likelihood.capped:
             free[k] = np.clip(free[k], -LARGEST_LOG, LARGEST_LOG) if free[k].ndim else free[k]
         values = [free[k] if held is None else np.asarray(held) for k, held in enumerate(self.held)]
@@ -193,9 +223,8 @@ class Model:
 
     def distribution(self, table: Table) -> Distribution:
         """One distribution per row of the table, with NaN parameters where the row has a gap."""
-        complete = self.complete_rows(table)
-        used = table if complete is None else table.take(complete)
-        values = [*self.predictor_values(used), *self.inputs.known_values(used, self.family.predictive)]
+        complete, used, free = self._at_complete_rows(table)
+        values = [*self._with_held(free, used), *self.inputs.known_values(used, self.family.predictive)]
         if complete is not None:
             values = [spread(part, complete) for part in values]
         count = len(self.held)
@@ -205,20 +234,21 @@ class Model:
 
     def mean(self, table: Table) -> Array:
         """E[y] by row. After `fit_arrays`, the matrix of a parameter that plays no part in it may be left out."""
-        form, blanks = self.family.predictive.form("mean"), {}
-        for k, parameter in enumerate(self.family.parameters):
-            name = given_name(parameter.option or "")
-            if (
-                isinstance(self.predictors, LinearPredictors)
-                and name in self.predictors.columns
-                and name not in table
-                and form is not None
-                and not form.has(parameter.symbol)
-            ):
-                blanks[name] = Matrix(
-                    scipy.sparse.csr_array((table.rows, np.asarray(self.predictors.values[k]).size - 1))
-                )
+        absent = [(name, width) for name, width in self._idle_matrices.items() if name not in table]
+        blanks = {name: Matrix(scipy.sparse.csr_array((table.rows, width))) for name, width in absent}
         return self.distribution(table.with_columns(blanks) if blanks else table).mean()
+
+    @cached_property
+    def _idle_matrices(self) -> dict[str, int]:
+        """The width of each given matrix that plays no part in the mean."""
+        form, predictors = self.family.predictive.form("mean"), self.predictors
+        if form is None or not isinstance(predictors, LinearPredictors):
+            return {}
+        return {
+            name: np.size(values) - 1  # type: ignore[arg-type]
+            for parameter, values in zip(self.family.parameters, predictors.values, strict=True)
+            if (name := given_name(parameter.option or "")) in predictors.columns and not form.has(parameter.symbol)
+        }
 
 
 def spread(values: Array, complete: Array) -> Array:

@@ -15,7 +15,7 @@ LAYERS = (
 BACKWARD = {
     ("algebra.graph", "algebra.loops"),
     ("algebra.loops", "algebra.emit"),
-    ("algebra.backends.in_torch", "algebra.backends.torch_tracing"),
+    ("kernels.backends.in_torch", "kernels.backends.torch_tracing"),
     ("model.starts.values", "model.mixtures.search"),
     ("tables.large.streams", "tables.large.cluster"),
     ("tables.table", "tables.large.cluster"),

@@ -11,8 +11,8 @@ from lossmith.algebra.domains import domain_named
 from lossmith.algebra.emit import evaluate
 from lossmith.families.derivation.loss_names import scattered
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.nll import row_losses
 from lossmith.families.registry import family_named, registered_families
+from lossmith.kernels.nll import row_losses
 
 Y = np.array([0.5, 2.0, 3.5])
 CENSORED = {

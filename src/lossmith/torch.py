@@ -15,12 +15,12 @@ except ModuleNotFoundError:
         "lossmith.torch needs PyTorch. Install it with: pip install torch", name="torch"
     ) from None
 
-from lossmith.algebra.backends import in_torch
 from lossmith.errors import InputError, unknown
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
-from lossmith.families.nll import classes_of, named_losses, with_outcomes
 from lossmith.families.registry import family_named
+from lossmith.kernels.backends import in_torch
+from lossmith.kernels.nll import classes_of, named_losses, with_outcomes
 from lossmith.model.distribution import Distribution
 from lossmith.model.recipe import make_recipe
 

@@ -15,10 +15,10 @@ from lossmith.families.derivation.from_loss import explain_loss, family_from_los
 from lossmith.families.derivation.to_loss import Derivation, derive
 from lossmith.families.family import Family
 from lossmith.families.modifiers.mixture import mixture
-from lossmith.families.nll import nll
 from lossmith.families.penalties import ElasticNet, Lasso, Ridge
 from lossmith.families.registry import hurdle, zero_inflated
 from lossmith.hypotheses.flexible.settings import MLP, Boosting, JaxFunction
+from lossmith.kernels.nll import nll
 from lossmith.model.distribution import Distribution
 from lossmith.model.inference.bootstrap import Bootstrap
 from lossmith.model.inference.ratio_tests import RatioTest

@@ -28,7 +28,7 @@ MAX_CHUNK_ROWS = 32_768
 NUMPY_CHUNK_ROWS = 8_192
 # A stride known at compile time proves to LLVM that lines do not overlap, so the loop vectorises
 # however many there are. The padding keeps them out of each other's cache sets.
-_STRIDE = MAX_CHUNK_ROWS + 24
+STRIDE = MAX_CHUNK_ROWS + 24
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Kernel:
 
     def sheet(self, rows: int) -> Sheet:
         """Space for up to `rows` rows, which may not exceed `MAX_CHUNK_ROWS`. The weights start as 1."""
-        cells = np.empty((sum(self.lines), _STRIDE if self.compiled else rows))
+        cells = np.empty((sum(self.lines), STRIDE if self.compiled else rows))
         data, weights, predictors, loss, gradient, hessian = (
             cells[end - count : end] for count, end in zip(self.lines, itertools.accumulate(self.lines), strict=True)
         )
@@ -104,7 +104,7 @@ def kernel_for(likelihood: Likelihood, constant: tuple[bool, ...], order: int, c
     function: Any
     if compiled:
         code = emit([weight * output for output in outputs], names, "numba")
-        source = _loop_source(code, scalar)
+        source = loop_source(code, scalar)
         with collector_paused():
             from lossmith.kernels.cache import compile_kernel
 
@@ -167,10 +167,10 @@ def _array_source(code: Code, data: int, scalar: list[bool]) -> str:
     )
 
 
-def _loop_source(code: Code, scalar: list[bool]) -> str:
+def loop_source(code: Code, scalar: list[bool]) -> str:
     # LLVM lifts whatever depends only on the values read before the loop out of it.
-    before = [f"x{k} = cells[{k * _STRIDE}]" for k, once in enumerate(scalar) if once]
-    loads = [f"x{k} = cells[{k * _STRIDE} + i]" for k, once in enumerate(scalar) if not once]
-    stores = [f"cells[{k * _STRIDE} + i] = {result}" for k, result in enumerate(code.results, len(scalar))]
+    before = [f"x{k} = cells[{k * STRIDE}]" for k, once in enumerate(scalar) if once]
+    loads = [f"x{k} = cells[{k * STRIDE} + i]" for k, once in enumerate(scalar) if not once]
+    stores = [f"cells[{k * STRIDE} + i] = {result}" for k, result in enumerate(code.results, len(scalar))]
     loop = "\n        ".join(["for i in range(rows):", *loads, *code.lines, *stores])
     return "\n    ".join(["def kernel(cells, rows):", *before, loop]) + "\n"

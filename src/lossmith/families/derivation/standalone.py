@@ -11,8 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 import sympy
 
 from lossmith.algebra import graph
-from lossmith.algebra.backends.formula import NATIVE, rebuilt
 from lossmith.algebra.emit import evaluate_graphs
+from lossmith.algebra.formula import NATIVE, rebuilt
 from lossmith.algebra.graph import Node, Primitive
 from lossmith.algebra.notation import GREEK
 from lossmith.algebra.symbolic import lower

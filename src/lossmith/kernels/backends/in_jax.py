@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from lossmith.algebra.backends import in_numpy
-from lossmith.algebra.backends.formula import Formula
+from lossmith.algebra.formula import Formula
+from lossmith.kernels.backends import in_numpy
 
 
 def call(function: Callable[..., Any], settings: tuple[Any, ...], values: Sequence[Any]) -> Any:
@@ -44,8 +44,7 @@ def _function(formula: Formula, dtype: Any) -> Callable[..., tuple[Array, ...]]:
     def pushed(arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
         varying = [k for k, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
         count = len(formula.outputs)
-        # Values and slopes are made together, since they share most of their work.
-        both = compute(Formula(formula.outputs + formula.slopes(varying).outputs, formula.inputs), arrays, dtype)
+        both = compute(formula.with_slopes(varying), arrays, dtype)
         slopes = iter(both[count:])
         changes = (
             sum((next(slopes) * tangents[k].astype(dtype) for k in varying), jnp.zeros_like(v)) for v in both[:count]

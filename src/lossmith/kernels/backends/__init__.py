@@ -17,13 +17,13 @@ def backend_for(values: Sequence[Any]) -> Any:
     if has_torch and has_jax:
         raise InputError("Got both PyTorch tensors and JAX arrays. Convert one kind to the other.")
     if has_torch:
-        from lossmith.algebra.backends import in_torch
+        from lossmith.kernels.backends import in_torch
 
         return in_torch
     if has_jax:
-        from lossmith.algebra.backends import in_jax
+        from lossmith.kernels.backends import in_jax
 
         return in_jax
-    from lossmith.algebra.backends import in_numpy
+    from lossmith.kernels.backends import in_numpy
 
     return in_numpy

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lossmith.algebra.backends.formula import Formula
 from lossmith.algebra.emit import evaluate_graphs
+from lossmith.algebra.formula import Formula
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 

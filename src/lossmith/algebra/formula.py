@@ -73,6 +73,10 @@ class Formula:
         """The derivative of each output by each of these inputs, output by output."""
         return _slopes(self, tuple(varying))
 
+    def with_slopes(self, varying: Sequence[int]) -> Formula:
+        """The outputs and then their slopes, which share most of their work."""
+        return Formula(self.outputs + self.slopes(varying).outputs, self.inputs)
+
     def run(self, library: str, arrays: Sequence[Any], constant: Callable[[float], Any], host: Any) -> list[Any]:
         """The outputs. `constant` makes a library's scalar, and `host(formula, arrays)` has NumPy do a step."""
         outputs, steps = self._steps

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from lossmith.algebra import graph
-from lossmith.algebra.backends import backend_for, in_numpy
-from lossmith.algebra.backends.formula import Formula, rebuilt
 from lossmith.algebra.domains import Domain, domain_named
-from lossmith.algebra.graph import Node, equal, where
+from lossmith.algebra.formula import Formula, rebuilt
+from lossmith.algebra.graph import Node, equal, frozen, where
 from lossmith.algebra.links import LINKS
 from lossmith.algebra.primitives import floor, log, magnitude, maximum
 from lossmith.algebra.symbolic import lower
@@ -23,6 +22,7 @@ from lossmith.families.family import Family, Parameter
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.modifiers.recorded import CENSORING, TRUNCATION, observed
 from lossmith.families.registry import family_named
+from lossmith.kernels.backends import backend_for, in_numpy
 
 # exp of less than minus this is zero in floating point.
 _NEGLIGIBLE = 1000
@@ -66,7 +66,13 @@ def _losses(likelihood: Likelihood, arrays: Sequence[Any], dtype: Any) -> Any:
 
 
 def _computed(formula: Formula, arrays: Sequence[Any], dtype: Any) -> Any:
-    shapes = [tuple(array.shape) for array in arrays]
+    shapes = [tuple(array.shape) for array in arrays if array.ndim]
+    if any(shape != shapes[0] for shape in shapes):
+        _require_matching(shapes)
+    return backend_for(arrays).compute(formula, arrays, dtype)[0]
+
+
+def _require_matching(shapes: Sequence[tuple[int, ...]]) -> None:
     for shape in shapes:
         if len(shape) == 2 and shape[1] == 1 and shape[0] != 1 and any(other == shape[:1] for other in shapes):
             raise InputError(
@@ -77,7 +83,6 @@ def _computed(formula: Formula, arrays: Sequence[Any], dtype: Any) -> Any:
         sizes = [shape[-axis] for shape in shapes if len(shape) >= axis and shape[-axis] != 1]
         if any(size != sizes[0] for size in sizes):
             raise InputError(f"The shapes {listed(shapes)} do not match. Give one value, or one per row.")
-    return backend_for(arrays).compute(formula, arrays, dtype)[0]
 
 
 def _within(x: Node, domain: Domain, closed: bool) -> Node:
@@ -103,7 +108,7 @@ def _formula(likelihood: Likelihood) -> Formula:
         for known in family.known:
             if known.name in CENSORING:
                 possible |= _IS_CENSORED[known.name](y, graph.variable(known.symbol))
-        loss = where(possible, loss, where(equal(y, y), math.inf, math.nan))
+        loss = where(possible, loss, frozen(magnitude(y)) + math.inf)  # NaN for a missing response
     for known in family.known:
         domain = domain_named(known.domain)
         loss = where(_within(graph.variable(known.symbol), domain, domain.closed), loss, math.nan)
@@ -114,9 +119,6 @@ def _formula(likelihood: Likelihood) -> Formula:
         if not domain_named(p.domain).covers(domain_named(link.reaches)):
             loss = where(_within(lower(link.inverse(eta)), domain_named(p.domain), True), loss, math.nan)
     return Formula((loss,), inputs)
-
-
-_observed = functools.lru_cache(maxsize=256)(observed)
 
 
 def classes_of(family: Family) -> tuple[str, ...]:
@@ -139,7 +141,8 @@ def columns(array: Any, count: int, name: str) -> list[Any]:
         return [array] * count
     if array.shape[-1] != count:
         raise InputError(f"{name} needs a last axis of {count}, and has shape {tuple(array.shape)}.")
-    return [array[..., k] for k in range(count)]
+    # PyTorch would pull each column's gradient back into a whole matrix of its own.
+    return list(array.unbind(-1)) if hasattr(array, "unbind") else [array[..., k] for k in range(count)]
 
 
 def named_losses(name: str | Family, names: tuple[str, ...], arrays: Sequence[Any], dtype: Any) -> Any:
@@ -153,16 +156,16 @@ def named_losses(name: str | Family, names: tuple[str, ...], arrays: Sequence[An
         given["width"] = given["width"] if given["width"].shape[-1] > 1 else given["width"][..., 0]
     if family.support == "binary" and "logits" in given:
         given[f"logit_{family.options[0]}"] = given.pop("logits")
-    family = _observed(family, names)
-    found = _assigned(family, given)
+    backend, (family, formula, assigned) = backend_for(arrays), _plan(family, tuple(given))
+    values = {}
+    for name, (_, group) in assigned.items():
+        values.update(zip([p.name for p in group], columns(given[name], len(group), name), strict=True))
     data = [*columns(y, len(family.responses), "y"), *(given[known.name] for known in family.known)]
-    links = tuple(found[p][0] if p in found else "identity" for p in family.parameters)
-    predictors = [found[p][1] if p in found else backend_for(arrays).constant(p.held, y) for p in family.parameters]
-    losses = _losses(Likelihood(family, links, (False,) * len(links)), [*data, *predictors], dtype)
-    if backend_for(arrays) is in_numpy and np.isnan(losses).any():
-        for p, (link, array) in found.items():
-            if link == "identity":
-                _require(p.name, domain_named(p.domain), array)
+    predictors = [values[p.name] if p.name in values else backend.constant(p.held, y) for p in family.parameters]
+    losses = _computed(formula, [*data, *predictors], dtype)
+    if backend is in_numpy and np.isnan(losses).any():
+        for p in (p for link, group in assigned.values() if link == "identity" for p in group):
+            _require(p.name, domain_named(p.domain), values[p.name])
         for known in family.known:
             _require(known.name, domain_named(known.domain), given[known.name])
     return losses
@@ -175,31 +178,30 @@ def _require(name: str, domain: Domain, values: Any) -> None:
         raise InputError(f"{name} must be {domain.words}, and is {values.flat[outside.argmax()]:.15g}{place}.")
 
 
-def _assigned(family: Family, given: Mapping[str, Any]) -> dict[Parameter, tuple[str, Any]]:
-    """Each parameter that was given, with the link on whose scale it was given."""
-    groups: dict[str, list[Parameter]] = {}
+@functools.lru_cache(maxsize=256)
+def _plan(family: Family, names: tuple[str, ...]) -> tuple[Family, Formula, dict[str, tuple[str, list[Parameter]]]]:
+    """The family as these arguments observe it, its loss, and by argument the link and the parameters that it gives."""
+    family, groups = observed(family, names), dict[str, list[Parameter]]()
     for p in family.parameters:
         groups.setdefault(p.option or p.name.partition("[")[0], []).append(p)
     groups |= {p.name: [p] for p in family.parameters}
-    found, known = {}, [each.name for each in family.known]
-    for name, array in given.items():
-        prefixes = (link for link in LINKS if name not in groups and name.startswith(f"{link}_"))
-        link = next(prefixes, "identity")
+    assigned, links, known = {}, dict[Parameter, str](), [each.name for each in family.known]
+    for name in (name for name in names if name not in known):
+        link = next((link for link in LINKS if name not in groups and name.startswith(f"{link}_")), "identity")
         rest = name if name in groups else name.removeprefix(f"{link}_")
-        if name in known:
-            continue
         if rest not in groups:
             raise unknown(
                 f"argument of the {family.name} family called", name, [*groups, *known, *CENSORING, *TRUNCATION]
             )
-        for p, column in zip(groups[rest], columns(array, len(groups[rest]), name), strict=True):
-            if p in found:
-                raise InputError(f"{p.name} was given twice. Leave out {name}.")
-            found[p] = link, column
-    missing = [p.option or p.name for p in family.parameters if p not in found and p.held is None]
-    if missing := [*dict.fromkeys(missing), *(name for name in known if name not in given)]:
+        if twice := [p for p in groups[rest] if p in links]:
+            raise InputError(f"{twice[0].name} was given twice. Leave out {name}.")
+        assigned[name] = link, groups[rest]
+        links |= dict.fromkeys(groups[rest], link)
+    missing = [p.option or p.name for p in family.parameters if p not in links and p.held is None]
+    if missing := [*dict.fromkeys(missing), *(name for name in known if name not in names)]:
         raise InputError(f"The {family.name} family also needs {listed(missing)}: a number, or one per row.")
-    return found
+    link_names = tuple(links.get(p, "identity") for p in family.parameters)
+    return family, _formula(Likelihood(family, link_names, (False,) * len(link_names))), assigned
 
 
 def _class_losses(family: Family, y: Any, given: Mapping[str, Any], dtype: Any) -> Any:

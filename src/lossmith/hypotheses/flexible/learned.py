@@ -19,6 +19,7 @@ from lossmith.threads import chunks, over_spans
 
 # Walking this many trees, counted over rows, takes NumPy about as long as importing Numba does.
 _COMPILED_FROM_WALKS = 5_000_000
+_WALKS_AT_ONCE = 16_000
 
 
 @record("scaled_columns")
@@ -126,16 +127,21 @@ class Forest(Learner):
 
             add_leaves(x, self.roots, self.outputs, self.columns, self.thresholds, self.children, self.values, out)
             return out
-        for part in chunks(slice(0, len(x)), CHUNK_CELLS // (len(self.roots) + 1) + 1):
-            nodes = np.tile(self.roots, (part.stop - part.start, 1))
-            walking = np.flatnonzero(nodes >= 0)
-            while len(walking):
-                at = nodes.flat[walking]
-                above = x[part.start + walking // len(self.roots), self.columns[at]] > self.thresholds[at]
-                nodes.flat[walking] = at = self.children[at, above.astype(np.intp)]
-                walking = walking[at >= 0]
-            out[part] += self.values[~nodes] @ (self.outputs[:, None] == np.arange(len(self.base)))
+        for part in chunks(slice(0, len(x)), _WALKS_AT_ONCE // (len(self.roots) + 1) + 1):
+            out[part] += self.values[self._leaves(x[part])] @ (self.outputs[:, None] == np.arange(len(self.base)))
         return out
+
+    def _leaves(self, x: Array) -> Array:
+        """The leaf that each row reaches in each tree."""
+        nodes = np.tile(self.roots, len(x))
+        walking = np.flatnonzero(nodes >= 0)
+        at, firsts = nodes[walking], walking // max(len(self.roots), 1) * x.shape[1]
+        while len(walking):
+            above = x.take(firsts + self.columns.take(at)) > self.thresholds.take(at)
+            nodes[walking] = at = self.children.take(2 * at + above)
+            going = np.flatnonzero(at >= 0)
+            walking, at, firsts = walking.take(going), at.take(going), firsts.take(going)
+        return ~nodes.reshape(len(x), -1)
 
 
 @record("learned_predictors")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
@@ -33,6 +34,7 @@ from lossmith.threads import chunks
 MAX_CELLS = 1_000_000_000
 # A shape that the constant model sends far off, such as nu, would start on a plateau.
 _FARTHEST_SHAPE = 2.0
+_LEAST_DISTINCT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,11 @@ class Flexible:
         return np.array([p.option == parameters[0].option for p in parameters])
 
     @cached_property
+    def further(self) -> list[int]:
+        """The other predictors that are fitted."""
+        return [k for k in self.problem.likelihood.free if not self.is_first[k]]
+
+    @cached_property
     def outputs(self) -> list[list[int]]:
         """The predictors of each design."""
         return [
@@ -132,18 +139,34 @@ class Flexible:
             matrix[rows] = piece
         return scaled, matrix
 
-    def held_out(self, members: int, share: float, random: np.random.Generator) -> Array:
+    def held_out(self, members: int, share: float, matrices: Sequence[Array], random: np.random.Generator) -> Array:
         """A mask of the rows for each member. They overlap only once all rows have had a turn."""
         rows = self.batch.rows
         if rows < 20:
             raise InputError(f"There are {rows} rows, too few to hold any out. Use a linear hypothesis.")
-        count, order = min(max(math.ceil(share * rows), 2), rows - 2), random.permutation(rows)
+        count, order = min(max(math.ceil(share * rows), 2), rows - 2), self._shuffled(matrices, random)
         masks = np.zeros((members, rows), dtype=bool)
         for member, mask in enumerate(masks):
             mask[order.take(member * count + np.arange(count), mode="wrap")] = True
         return masks
 
-    def model(self, predictors: LearnedPredictors, history: History, notes: Sequence[str] = ()) -> Model:
+    def _shuffled(self, matrices: Sequence[Array], random: np.random.Generator) -> Array:
+        """The rows in random order, with copies of a row side by side.
+
+        A copy that is held out from its twin is predicted exactly, which would reward a spread of zero. Where the
+        response is discrete, or most rows are copies, ties are what the data are like.
+        """
+        if not self.problem.family.domain.discrete:
+            parts = [pd.DataFrame(values) for values in (*self.batch.data, *matrices) if values.size]
+            codes, distinct = pd.factorize(pd.util.hash_pandas_object(pd.concat(parts, axis=1), index=False))
+            if len(distinct) >= _LEAST_DISTINCT_SHARE * self.batch.rows:
+                return random.permutation(len(distinct))[codes].argsort(kind="stable")
+        return random.permutation(self.batch.rows)
+
+    def model(
+        self, predictors: LearnedPredictors, history: History, notes: Sequence[str], fitted: Array | None = None
+    ) -> Model:
+        """`fitted` has the predictors of the training rows, a line for each, if they are known already."""
         problem, members = self.problem, len(predictors.members)
         likelihood, held = problem.likelihood, problem.held
         if members > 1:
@@ -166,8 +189,11 @@ class Flexible:
             (*problem.notes, *notes),
             Training(self.constant, self.start),
         )
-        values = np.array([np.broadcast_to(line, self.batch.rows) for line in model.predictor_values(problem.table)])
-        losses = row_derivatives(likelihood, self.batch.data, self.batch.weights, values, order=0).losses
+        if fitted is None:
+            fitted = np.array(
+                [np.broadcast_to(line, self.batch.rows) for line in model.predictor_values(problem.table)]
+            )
+        losses = row_derivatives(likelihood, self.batch.data, self.batch.weights, fitted, order=0).losses
         return dataclasses.replace(model, log_likelihood=-float(losses.sum()))
 
     def predictors(

@@ -1,4 +1,4 @@
-"""Training with JAX and Optax. A whole epoch is one compiled call.
+"""Training with JAX and Optax. Whole epochs are compiled.
 
 Trained jointly from the start, a variance can grow to cover a signal that the mean has yet to learn, and then starve
 those rows of gradient. So the further parameters stay constant until the first has stopped improving.
@@ -17,8 +17,8 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError
 from lossmith.extras import require
-from lossmith.families.nll import row_losses
 from lossmith.hypotheses.flexible.settings import MLP, JaxFunction
+from lossmith.kernels.nll import row_losses
 from lossmith.model.flexible.setup import Flexible
 from lossmith.model.progress import report
 from lossmith.solvers.history import History
@@ -30,6 +30,8 @@ jnp = jax.numpy
 # Budgets in steps, from which those in epochs follow.
 _STEPS, _PATIENCE_STEPS, _AVERAGED_STEPS = 40_000, 1_500, 100
 _LEAST_EPOCHS, _LEAST_PATIENCE = 100, 5
+# Short epochs are run several to a call, which has a fixed cost of many steps.
+_STEPS_A_CALL = 400
 # A held-out loss has to fall by this much a row to count as progress.
 _PROGRESS = 1e-4
 _LONGEST_GRADIENT = 5.0
@@ -64,6 +66,41 @@ class _Layout:
         return self._structure.unflatten(vector[start:stop].reshape(shape) for (start, stop), shape in parts)
 
 
+class _Schedule:
+    """Keeps the losses, and from them decides when to free the further parameters and when to stop."""
+
+    def __init__(self, settings: MLP | JaxFunction, steps: int, warms_up: bool) -> None:
+        self.settings, self.steps, self.freed = settings, steps, not warms_up
+        self.epochs = settings.epochs or max(_STEPS // steps // (1 if settings.validation else 4), _LEAST_EPOCHS)
+        self.patience = settings.patience or max(_PATIENCE_STEPS // steps, _LEAST_PATIENCE)
+        self.trained, self.tested, self.record, self.since = list[float](), list[float](), math.inf, 0
+
+    def epochs_to_run(self) -> int:
+        """How many can pass before there is anything to decide. It is 0 at the end."""
+        done = len(self.trained)
+        if not self.freed and (self.since >= self.patience or done >= self.epochs // 2):
+            self.freed, self.since = True, 0
+        return min(self.epochs // (1 if self.freed else 2) - done, self.patience - self.since)
+
+    def add(self, trained: float, tested: float, lowest: float) -> None:
+        self.trained.append(trained)
+        self.tested.append(tested)
+        if not math.isfinite(trained):
+            rate = f"the learning rate {self.settings.learning_rate:g}"
+            raise ConvergenceError(f"Training diverged in epoch {len(self.trained)} at {rate}. Lower it.")
+        is_progress = lowest < self.record - _PROGRESS or not self.settings.validation
+        self.record, self.since = (lowest, 0) if is_progress else (self.record, self.since + 1)
+        report(f"epoch {len(self.trained)}, mean loss {trained:.5g}", len(self.trained) / self.epochs)
+
+    def outcome(self) -> tuple[History, list[str]]:
+        numbers = tuple(self.steps * (k + 1) for k in range(len(self.trained)))
+        if not self.settings.validation:
+            return History(tuple(self.trained), numbers), []
+        history = History(tuple(self.trained), numbers, tuple(self.tested), int(np.nanargmin([*self.tested, math.inf])))
+        note = f"The held-out loss was still falling after {self.epochs:,} epochs. More epochs may give a better fit."
+        return history, [note] if self.since == 0 and self.settings.epochs is None else []
+
+
 def train(
     flexible: Flexible,
     settings: MLP | JaxFunction,
@@ -76,50 +113,37 @@ def train(
     """The trained weights of each member of an ensemble, from its tree of NumPy arrays in `starts`."""
     batch, members, layout = flexible.batch, len(starts), _Layout(starts[0])
     held = (
-        flexible.held_out(members, settings.validation, random)
+        flexible.held_out(members, settings.validation, matrices, random)
         if settings.validation
         else np.zeros((members, batch.rows), bool)
     )
     training, tests = (np.nonzero(mask)[1].reshape(members, -1).astype(np.int32) for mask in (~held, held))
     size = min(settings.batch_size or int(np.clip(2 ** round(math.log2(batch.rows / 32)), 32, 512)), training.shape[1])
     steps = math.ceil(training.shape[1] / size)
-    epochs = settings.epochs or max(_STEPS // steps // (1 if settings.validation else 4), _LEAST_EPOCHS)
-    patience = settings.patience or max(_PATIENCE_STEPS // steps, _LEAST_PATIENCE)
-    optimiser = _optimiser(settings, layout, starts[0])
-    epoch = _epoch(flexible, outputs, layout, optimiser, min(_AVERAGED_STEPS, max(epochs * steps / 20, 1)))
+    schedule, optimiser = _Schedule(settings, steps, warms_up), _optimiser(settings, layout, starts[0])
+    epochs = _epochs(flexible, outputs, layout, optimiser, min(_AVERAGED_STEPS, max(schedule.epochs * steps / 20, 1)))
+    shape = (math.ceil(_STEPS_A_CALL / steps), steps, size)
     with jax.enable_x64(True):
         rows = jax.device_put((list(matrices), batch.data, flexible.weights, batch.offset))
         states = [_State(w, optimiser.init(w), w, w, np.float64(np.inf)) for w in map(layout.vector, starts)]
-        compiled = epoch.lower(states[0], np.zeros((steps, size), np.int32), tests[0], rows, np.float32(0)).compile()
+        compiled = epochs.lower(states[0], np.zeros(shape, np.int32), tests[0], rows, np.float32(0), 1).compile()
 
-    def advance(state: _State, order: Array, test: Array) -> tuple[_State, Array]:
+    def advance(state: _State, own: Array, test: Array, random: np.random.Generator) -> tuple[_State, Array]:
+        shuffled = random.permuted(np.tile(own, (shape[0], 1)), axis=1)
         # The last batch is filled up with rows from the first.
+        orders = np.hstack([shuffled, shuffled[:, : steps * size - len(own)]]).reshape(shape)
         with jax.enable_x64(True):
-            state, found = compiled(state, np.resize(order, (steps, size)), test, rows, np.float32(freed))
-        return state, np.asarray(found)
+            state, found = compiled(state, orders, test, rows, np.float32(schedule.freed), count)
+        return state, np.asarray(found)[:count]
 
-    losses: list[tuple[float, float]] = []
-    freed, record, since = not warms_up, math.inf, 0
+    randoms = random.spawn(members)
     with ThreadPoolExecutor(min(members, thread_count())) as pool:
-        while len(losses) < epochs and (since < patience or not freed):
-            if not freed and (since >= patience or len(losses) >= epochs // 2):
-                freed, since = True, 0
-            states, found = zip(*pool.map(advance, states, random.permuted(training, axis=1), tests), strict=True)
-            trained, tested, best = np.mean(found, axis=0).tolist()
-            losses.append((trained, tested))
-            if not math.isfinite(trained):
-                rate = f"the learning rate {settings.learning_rate:g}"
-                raise ConvergenceError(f"Training diverged in epoch {len(losses)} at {rate}. Lower it.")
-            record, since = (best, 0) if best < record - _PROGRESS or not settings.validation else (record, since + 1)
-            report(f"epoch {len(losses)}, mean loss {trained:.5g}", len(losses) / epochs)
-    trained, tested = zip(*losses, strict=True)
-    numbers = tuple(steps * (k + 1) for k in range(len(losses)))
+        while count := min(schedule.epochs_to_run(), shape[0]):
+            states, found = map(list, zip(*pool.map(advance, states, training, tests, randoms), strict=True))
+            for losses in np.mean(found, axis=0).tolist():
+                schedule.add(*losses)
     kept = [layout.tree(np.asarray(state.best if settings.validation else state.average, float)) for state in states]
-    if not settings.validation:
-        return kept, History(trained, numbers), []
-    unfinished = f"The held-out loss was still falling after {epochs:,} epochs. More epochs may give a better fit."
-    notes = [unfinished] if since == 0 and settings.epochs is None else []
-    return kept, History(trained, numbers, tested, int(np.nanargmin([*tested, math.inf]))), notes
+    return kept, *schedule.outcome()
 
 
 def _optimiser(settings: MLP | JaxFunction, layout: _Layout, start: Any) -> Any:
@@ -130,8 +154,8 @@ def _optimiser(settings: MLP | JaxFunction, layout: _Layout, start: Any) -> Any:
     return optax.chain(optax.clip_by_global_norm(_LONGEST_GRADIENT), adam)
 
 
-def _epoch(flexible: Flexible, outputs: Outputs, layout: _Layout, optimiser: Any, averaged_steps: float) -> Any:
-    """A function that gives a member's next state, and its training, held-out and lowest held-out losses."""
+def _epochs(flexible: Flexible, outputs: Outputs, layout: _Layout, optimiser: Any, averaged_steps: float) -> Any:
+    """A function that gives a member's state after `count` epochs, with the losses of each for `_Schedule.add`."""
     problem = flexible.problem
 
     def loss(weights: Any, rows: Any, freed: Any) -> Any:
@@ -156,4 +180,11 @@ def _epoch(flexible: Flexible, outputs: Outputs, layout: _Layout, optimiser: Any
         best, lowest = jnp.where(tested < state.lowest, average, state.best), jnp.fmin(tested, state.lowest)
         return _State(weights, moments, average, best, lowest), jnp.array([values.mean(), tested, lowest])
 
-    return jax.jit(epoch)
+    def epochs(state: _State, orders: Any, test: Any, rows: Any, freed: Any, count: Any) -> Any:
+        def one(k: Any, carried: Any) -> Any:
+            state, losses = epoch(carried[0], orders[k], test, rows, freed)
+            return state, carried[1].at[k].set(losses)
+
+        return jax.lax.fori_loop(0, count, one, (state, jnp.zeros((len(orders), 3))))
+
+    return jax.jit(epochs)

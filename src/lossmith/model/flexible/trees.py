@@ -3,12 +3,16 @@
 Trees fit their training rows too well, so a spread learned from those residuals collapses. Several models are therefore
 grown side by side, each without one fold, and the further parameters see each row's first parameter as the model that
 never met it predicts it. They stay constant until the first parameter has stopped improving; then all go on at once.
+
+The models' average errs less than any one of them, so a spread that suits one is too wide for it. Some rows are
+therefore held out twice, which shows how the spread falls as models are averaged.
 """
 
 from __future__ import annotations
 
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -30,6 +34,9 @@ _FURTHER_LEAVES, _FURTHER_LEAF_ROWS = 8, 20
 # The most that a leaf, before the learning rate, or a constant moves a predictor in one round, in its units.
 _LONGEST_LEAF, _LONGEST_SHIFT = 4.0, 0.5
 _PROGRESS = 1e-5
+_ROWS_HELD_TWICE, _LEVEL_STEPS = 1_000, 8
+# The variance about one model over that about two. At 2, endless models would have none.
+_MOST_RATIO = 1.7
 
 
 def newton_terms(found: RowDerivatives, k: int, weights: Array, unit: float) -> tuple[Array, Array]:
@@ -65,17 +72,30 @@ class _Grower:
 
 def fit_boosting(flexible: Flexible, settings: Boosting, random: np.random.Generator) -> Model:
     designs, matrices = zip(*map(flexible.scaled, range(len(flexible.outputs))), strict=True)
-    folds = settings.folds or (5 if flexible.batch.rows <= _ONE_FOLD_FROM_ROWS else 1)
-    run = _Run(flexible, settings, matrices, flexible.held_out(folds, 1 / folds if folds > 1 else 0.1, random), random)
-    run.phase([k for k in run.growers if flexible.is_first[k]])
-    if not flexible.is_first[list(run.growers)].all():
-        run.phase(list(run.growers))
+    run = _Run(flexible, settings, matrices, _folds(flexible, settings, matrices, random), random)
+    with run.pool:
+        run.phase([k for k in run.growers if flexible.is_first[k]])
+        if not flexible.is_first[list(run.growers)].all():
+            run.phase(list(run.growers))
+    run.suit_the_average()
     forests = [run.forest(own) for own in flexible.outputs]
     about = f"{sum(len(forest.roots) for forest in forests):,} boosted trees"
     trained, tested = zip(*run.losses, strict=True)
     history = History(trained, tuple(range(len(trained))), tested, int(np.nanargmin(tested)))
     unfinished = f"The held-out loss was still falling after {settings.rounds:,} rounds. Raise rounds or learning_rate."
-    return flexible.model(flexible.predictors(designs, [forests], about), history, [unfinished] if run.ran_out else [])
+    predictors, fitted = flexible.predictors(designs, [forests], about), run.predictors(run.sums.mean(axis=0))
+    return flexible.model(predictors, history, [unfinished] if run.ran_out else [], fitted)
+
+
+def _folds(flexible: Flexible, settings: Boosting, matrices: tuple[Array, ...], random: np.random.Generator) -> Array:
+    """A mask of the rows that each model does not train on."""
+    rows = flexible.batch.rows
+    folds = settings.folds or (5 if rows <= _ONE_FOLD_FROM_ROWS else 1)
+    held = flexible.held_out(folds, 1 / folds if folds > 1 else 0.1, matrices, random)
+    if folds == 1 or not flexible.further:
+        return held
+    extra = min(math.ceil(_ROWS_HELD_TWICE * folds / rows), folds)
+    return np.vstack([held, flexible.held_out(extra, 1 / folds, matrices, random)])
 
 
 class _Run:
@@ -92,13 +112,19 @@ class _Run:
         self.flexible, self.settings, self.held, self.matrices, self.random = flexible, settings, held, matrices, random
         self.lightgbm = require("lightgbm", "boosting", "Boosting")
         self.sums, self.shifts = np.zeros((len(held), *flexible.base.shape)), np.zeros(len(flexible.start))
-        self.is_held, self.fold_of = held.any(axis=0), held.argmax(axis=0)
+        self.is_held = held.any(axis=0)
+        self.first_fold, self.last_fold = held.argmax(axis=0), len(held) - 1 - held[::-1].argmax(axis=0)
         self.datasets: dict[tuple[int, bool], Any] = {}
         self.slots = {k: slot for slot, own in enumerate(flexible.outputs) for k in own if matrices[slot].shape[1]}
         self.growers: dict[int, list[_Grower]] = {k: [] for k in sorted(self.slots)}
         self.trees: dict[int, list[dict[str, Array]]] = {k: [] for k in self.slots}
         self.losses: list[tuple[float, float]] = []
         self.ran_out = False
+        self.pool = ThreadPoolExecutor(min(len(held), thread_count()), initializer=self._silence)
+
+    def _silence(self) -> None:
+        """LightGBM's verbosity belongs to a thread, and is set by whatever takes parameters there."""
+        self.lightgbm.Dataset(np.zeros((1, 1)), params={"verbosity": -1}).construct()
 
     def phase(self, growing: list[int]) -> None:
         """Grow trees for these predictors until the held-out loss stops falling, and keep those up to its lowest."""
@@ -124,47 +150,80 @@ class _Run:
             for grower, count in zip(self.growers[k], counts[k], strict=True):
                 self.trees[k] += _trees_in(grower.booster.model_to_string(num_iteration=count)) if count else []
 
+    def suit_the_average(self) -> None:
+        """The variance about an average of m models is a + b / m. Find it for one and two, and set it for all."""
+        twice = self.first_fold != self.last_fold
+        if not twice.any() or not self.flexible.further:
+            return
+
+        def level(sums: Array) -> Array:
+            moves = np.zeros(len(self.shifts))
+            for _ in range(_LEVEL_STEPS):
+                moves += self._step(self._derivatives(sums + moves[:, None]), twice, self.flexible.further)
+            return moves
+
+        alone = (level(self._outputs(self.first_fold)) + level(self._outputs(self.last_fold))) / 2
+        ratios = np.exp(2 * (alone - level(self._unseen))).clip(1 / _MOST_RATIO, _MOST_RATIO)  # a level is a log spread
+        now, wanted = (1 + (ratios - 1) * (2 * inverse - 1) for inverse in (1 - twice.mean() / 2, 1 / len(self.held)))
+        self.shifts = self.shifts + np.log(wanted / now) / 2
+
+    def predictors(self, sums: Array) -> Array:
+        return self.flexible.base + self.flexible.units[:, None] * (sums + self.shifts[:, None])
+
     def _derivatives(self, sums: Array) -> RowDerivatives:
         flexible = self.flexible
-        predictors = flexible.base + flexible.units[:, None] * (sums + self.shifts[:, None])
-        return row_derivatives(flexible.problem.likelihood, flexible.batch.data, flexible.weights, predictors)
+        return row_derivatives(
+            flexible.problem.likelihood, flexible.batch.data, flexible.weights, self.predictors(sums)
+        )
+
+    def _outputs(self, folds: Array) -> Array:
+        return self.sums[folds, :, np.arange(len(folds))].T
 
     @property
     def _unseen(self) -> Array:
-        """Each row's outputs from the fold that held it out; with one fold, most rows have only those that saw it."""
-        return self.sums[self.fold_of, :, np.arange(len(self.fold_of))].T
+        """Each row's outputs from the folds that held it out; with one fold, most rows have only those that saw it."""
+        if len(self.held) == 1:
+            return self.sums[0]
+        return (self._outputs(self.first_fold) + self._outputs(self.last_fold)) / 2
 
     def _shift_constants(self) -> RowDerivatives:
-        """One Newton step on the held-out rows for the level of each further parameter, and of any without trees."""
+        """One step on the held-out rows for the level of each further parameter, and of any without trees."""
         flexible, found = self.flexible, self._derivatives(self._unseen)
-        steps = np.zeros(len(self.shifts))
-        for k in flexible.problem.likelihood.free:
-            if not (flexible.is_first[k] and k in self.slots):
-                gradient, hessian = newton_terms(found, k, flexible.weights, flexible.units[k])
-                steps[k] = -gradient[self.is_held].sum() / hessian[self.is_held].sum()
-        if not steps.any():
+        levels = [k for k in flexible.problem.likelihood.free if not (flexible.is_first[k] and k in self.slots)]
+        if not levels:
             return found
-        # The further parameters pull on each other, so together they take only one step's worth.
-        self.shifts = self.shifts + np.clip(steps / np.count_nonzero(steps), -_LONGEST_SHIFT, _LONGEST_SHIFT)
+        self.shifts = self.shifts + self._step(found, self.is_held, levels)
         return self._derivatives(self._unseen)
+
+    def _step(self, found: RowDerivatives, rows: Array, levels: list[int]) -> Array:
+        """Newton's step for these predictors' levels. They pull on each other, so they share one step's worth."""
+        steps = np.zeros(len(self.shifts))
+        for k in levels:
+            gradient, hessian = newton_terms(found, k, self.flexible.weights, self.flexible.units[k])
+            steps[k] = -gradient[rows].sum() / hessian[rows].sum()
+        return np.clip(steps / len(levels), -_LONGEST_SHIFT, _LONGEST_SHIFT)
 
     def _grow(self, growing: list[int], earlier: Array) -> float:
         """One tree more for each fold and predictor. Returns the training loss before it."""
-        flexible, unseen, losses = self.flexible, self._unseen, []
-        for fold, held in enumerate(self.held):
-            own = honest = self._derivatives(self.sums[fold])
+        flexible, unseen = self.flexible, self._unseen
+
+        def grow(fold: int) -> float:
+            kept, own = ~self.held[fold], self._derivatives(self.sums[fold])
+            honest = own
             if len(self.held) > 1 and not flexible.is_first[growing].all():
                 honest = self._derivatives(np.where(flexible.is_first[:, None], unseen, self.sums[fold]))
-            losses.append(own.losses[~held].sum() / flexible.weights[~held].sum())
             for k in growing:
-                gradient, hessian = newton_terms(
-                    own if flexible.is_first[k] else honest, k, flexible.weights, flexible.units[k]
+                found = own if flexible.is_first[k] else honest
+                # Held-out rows stay in the data with no say, so that LightGBM keeps their outputs up to date too.
+                gradient, hessian = (
+                    line * kept for line in newton_terms(found, k, flexible.weights, flexible.units[k])
                 )
                 if not flexible.is_first[k]:  # its level is left to the held-out rows
-                    gradient -= hessian * (gradient[~held].sum() / hessian[~held].sum())
-                # Held-out rows stay in the data with no say, so that LightGBM keeps their outputs up to date too.
-                self.sums[fold, k] = earlier[fold, k] + self.growers[k][fold].grow(gradient * ~held, hessian * ~held)
-        return float(np.mean(losses))
+                    gradient -= hessian * (gradient.sum() / hessian.sum())
+                self.sums[fold, k] = earlier[fold, k] + self.growers[k][fold].grow(gradient, hessian)
+            return own.losses[kept].sum() / (flexible.weights @ kept)
+
+        return float(np.mean([*self.pool.map(grow, range(len(self.held)))]))
 
     def _grower(self, k: int) -> _Grower:
         settings, rows, is_first = self.settings, self.flexible.batch.rows, bool(self.flexible.is_first[k])
@@ -172,7 +231,7 @@ class _Run:
         shared = {
             "objective": "none",
             "verbosity": -1,
-            "num_threads": thread_count() if rows >= _THREADS_FROM_ROWS else 1,
+            "num_threads": max(thread_count() // len(self.held), 1) if rows >= _THREADS_FROM_ROWS else 1,
             "deterministic": True,
             "force_col_wise": True,
             "feature_pre_filter": False,

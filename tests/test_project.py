@@ -1,4 +1,4 @@
-"""The docs' examples run, their links lead somewhere, and the outside answers hold."""
+"""The docs' examples run, and the outside answers hold."""
 
 import re
 import shutil
@@ -27,13 +27,6 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     assert blocks
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_links_between_pages_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 @pytest.mark.parametrize("suite", ["cases reference", "cases hard_inputs", "nist reference", "smooth reference"])

@@ -7,6 +7,7 @@ The files take 85 MB for each million rows. They are made in a scratch folder, o
 """
 
 import argparse
+import itertools
 import json
 import pickle
 import subprocess
@@ -17,6 +18,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
@@ -24,7 +26,7 @@ import lossmith as ls
 
 COLUMNS = [f"x{k}" for k in range(10)]
 FORMULA = "y ~ " + " + ".join(COLUMNS)
-ROWS_PER_FILE = 500_000
+ROWS_PER_FILE, REPEATS = 500_000, 3
 
 
 def files(folder, millions):
@@ -56,7 +58,7 @@ def stream_once(folder):
     from lossmith.tables.large.partitions import Streamed
 
     passes, start = counted_passes(Streamed), time.perf_counter()
-    fit = ls.fit(FORMULA, ls.File(folder, memory="800MB"), "bernoulli")
+    fit = ls.fit(FORMULA, folder, "bernoulli")
     fit.std_errors()
     seconds = time.perf_counter() - start
     # The peak of this program alone: getrusage would count that of the process which started it.
@@ -82,23 +84,37 @@ def best_of(count, run):
     return min(times), result
 
 
+def evenly_held(client, folder):
+    """Left to itself, Dask may give one of two workers three fifths of the partitions."""
+    import dask.dataframe
+    import distributed
+
+    workers, paths = itertools.cycle(client.nthreads()), sorted(folder.iterdir())
+    parts = [client.submit(pd.read_parquet, path, workers=[next(workers)]) for path in paths]
+    frame = dask.dataframe.from_delayed(parts, verify_meta=False).persist()
+    distributed.wait(frame)
+    return frame
+
+
 def cluster(folder, millions, peer):
     """Each entrant starts from rows that the workers already hold, in the form that suits it."""
-    import dask.dataframe
+    import dask
     import distributed
 
     from lossmith.tables.large.cluster import OnDask
 
+    dask.config.set({"distributed.scheduler.work-stealing": False})  # which would make the shares uneven again
     source, seconds, passes = files(folder, millions), {}, counted_passes(OnDask)
     for workers in (1, 2):
         options = {"n_workers": workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-        with distributed.LocalCluster(scheduler_port=0, **options) as local, distributed.Client(local):
-            frame = dask.dataframe.read_parquet(source).persist()
-            distributed.wait(frame)
+        with distributed.LocalCluster(scheduler_port=0, **options) as local, distributed.Client(local) as client:
+            frame = evenly_held(client, source)
             ls.fit(FORMULA, frame.partitions[:4], "bernoulli")  # the workers load their kernels
             passes.clear()
-            seconds[workers], fit = best_of(2, lambda rows=frame: ls.fit(FORMULA, rows, "bernoulli"))
-            print(f"lossmith, {workers} worker(s): {seconds[workers]:.2f} s, {len(passes) // 2} passes", flush=True)
+            seconds[workers], fit = best_of(REPEATS, lambda rows=frame: ls.fit(FORMULA, rows, "bernoulli"))
+            print(
+                f"lossmith, {workers} worker(s): {seconds[workers]:.2f} s, {len(passes) // REPEATS} passes", flush=True
+            )
             if workers == 2 and peer:
                 beside_dask_glm(frame, fit, seconds[2])
     print(f"two workers against one: {seconds[1] / seconds[2]:.2f}x")
@@ -117,6 +133,7 @@ def beside_dask_glm(frame, fit, ours):
     for solver, options in (("newton", {"tol": 1e-5}), ("lbfgs", {"tol": 1e-4, "regularizer": None})):
         solve = getattr(algorithms, solver)
         with warnings.catch_warnings(action="ignore"):
+            solve(X.blocks[:2], y.blocks[:2], family=families.Logistic, max_iter=1, **options)  # the workers import it
             seconds, found = best_of(1, lambda f=solve, o=options: np.asarray(f(X, y, family=families.Logistic, **o)))
         distance = np.abs((found - expected) / errors).max()
         print(f"dask-glm {solver}: {seconds:.2f} s, {seconds / ours:.1f}x; {distance:.1e} standard errors from ours")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -22,11 +24,14 @@ from lossmith.tables.large.parts import Part, part_of
 from lossmith.tables.large.pieces import Piece, pieces_of
 from lossmith.tables.large.streams import reader_of
 from lossmith.tables.table import as_table
+from lossmith.threads import on_one_thread
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _CONNECT_SECONDS = 5
+# A thread has one bundle in memory at a time, where a worker has to spill the others to disk.
+_BUNDLE_BYTES = 250_000_000
 # By name, since `distributed` need not be installed.
 _CONNECTION_FAULTS = ("CommClosedError", "FutureCancelledError", "FuturesCancelledError", "ClosedClientError")
 
@@ -35,11 +40,11 @@ def _dask() -> Any:
     return require("dask", "dask", "Fitting on a cluster")
 
 
-class _Kept:
-    """A part with a size that Dask can see, so that it sends the work to the part and not the part to the work."""
+class _Bundle:
+    """Parts, by number, that lie on one worker. Dask sees their size, and so sends the work to them."""
 
-    def __init__(self, value: Any) -> None:
-        self.value, self._bytes = value, _bytes_of(value, set())
+    def __init__(self, parts: dict[int, Any]) -> None:
+        self.parts, self._bytes = parts, _bytes_of(parts, set())
 
     def __sizeof__(self) -> int:
         return self._bytes
@@ -60,40 +65,87 @@ def _bytes_of(value: Any, seen: set[int]) -> int:
 class _Task:
     """Opaque to Dask, which would otherwise search the arguments of a function for its own collections."""
 
-    def __init__(self, function: Callable[[Any], Any], keep: bool) -> None:
-        self.function, self.keep = function, keep
+    def __init__(self, function: Callable[..., Any], *first: Any) -> None:
+        self.function, self.first = function, first
 
-    def __call__(self, part: Any) -> Any:
-        result = through((self.function,), part.value if isinstance(part, _Kept) else part)
-        return _Kept(result) if self.keep else result
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*self.first, *arguments)
+
+    def delayed(self) -> Any:
+        return _dask().delayed(self, name=None, traverse=False, pure=False)
 
 
 class OnDask(Partitions[T]):
-    """The scheduler knows how each part was made, and so makes it again if its worker is lost."""
+    """The scheduler knows how each bundle was made, and so makes it again if its worker is lost."""
 
-    def __init__(self, tasks: Callable[[], Sequence[Any]]) -> None:
-        self._tasks = tasks
+    def __init__(self, bundles: Callable[[], Sequence[Any]]) -> None:
+        self._bundles = bundles
 
     @cached_property
     def _persisted(self) -> Sequence[Any]:
-        return _dask().persist(*self._tasks())
+        return _dask().persist(*self._bundles(), optimize_graph=False)
 
     def map(self, function: Callable[[T], U | None]) -> Partitions[U]:
-        return OnDask(lambda: _applied(function, self._persisted, keep=True))
+        return OnDask(lambda: self._applied(function))
 
     def each(self, function: Callable[[T], U | None]) -> Iterator[U]:
-        results = _computed(_applied(function, self._persisted, keep=False))
-        return (result for result in results if result is not None)
+        results = {k: result for bundle in _computed(self._applied(function)) for k, result in bundle.parts.items()}
+        return (results[k] for k in sorted(results))
+
+    def _applied(self, function: Callable[[Any], Any]) -> list[Any]:
+        return list(map(_Task(_on_each, function).delayed(), self._persisted))
 
 
-def _applied(function: Callable[[Any], Any], parts: Sequence[Any], keep: bool) -> list[Any]:
-    task = _dask().delayed(_Task(function, keep), name=None, traverse=False, pure=False)
-    return [task(part) for part in parts]
+def _on_each(function: Callable[[Any], Any], bundle: _Bundle) -> _Bundle:
+    results = {k: through((function,), part) for k, part in bundle.parts.items()}
+    return _Bundle({k: result for k, result in results.items() if result is not None})
+
+
+def _bundled(make: Callable[[int, Any], Part], numbers: list[int], *sources: Any) -> _Bundle:
+    return _Bundle({k: through((functools.partial(make, k),), s) for k, s in zip(numbers, sources, strict=True)})
+
+
+def _neighbours(sources: Sequence[Any]) -> list[list[int]]:
+    """Which of these persisted values to bundle. A task takes the scheduler as long as 100,000 rows take a worker."""
+    distributed = sys.modules.get("distributed")
+    futures = [future for source in sources for future in distributed.futures_of(source)] if distributed else []
+    if distributed is None or len(futures) != len(sources):
+        return [[k] for k in range(len(sources))]
+    client, held = futures[0].client, collections.defaultdict(list)
+    with _explained():
+        distributed.wait(futures)
+        holders, threads = client.who_has(futures), client.nthreads()
+        sizes = client.nbytes([future.key for future in futures if holders.get(future.key)], summary=False)
+    for k, future in enumerate(futures):
+        held[min(holders.get(future.key) or [""])].append(k)
+    bundles = []
+    for worker, numbers in held.items():
+        size, cores = sum(sizes.get(futures[k].key, 0) for k in numbers), threads.get(worker, len(numbers))
+        count = min(cores * (1 + size // (cores * _BUNDLE_BYTES)), len(numbers))
+        bundles += [numbers[k::count] for k in range(count)]
+    return bundles
+
+
+def _counted(sources: Sequence[Any], make: Callable[[int, Any], Part]) -> tuple[Partitions[Part], int]:
+    """The parts that `make` gives for each source and its number, and their rows."""
+
+    def bundles() -> list[Any]:
+        held = _dask().persist(*sources, optimize_graph=False)
+        return [_Task(_bundled, make, near).delayed()(*(held[k] for k in near)) for near in _neighbours(held)]
+
+    parts: Partitions[Part] = OnDask(bundles)
+    return parts, sum(parts.each(len))
 
 
 def _computed(tasks: Sequence[Any]) -> list[Any]:
-    try:
+    with _explained():
         return list(_dask().compute(*tasks, optimize_graph=False))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if type(error).__name__ == "KilledWorker":
             raise LossmithError(
@@ -105,18 +157,13 @@ def _computed(tasks: Sequence[Any]) -> list[Any]:
         raise
 
 
-def _counted(makers: Sequence[tuple[Callable[[Any], Part], Any]]) -> tuple[Partitions[Part], int]:
-    parts: Partitions[Part] = OnDask(lambda: [_applied(make, [source], keep=True)[0] for make, source in makers])
-    return parts, sum(parts.each(len))
-
-
 def from_frame(frame: Any) -> Partitioned:
     """A Dask data frame as a table. Only the columns that are used are computed."""
     keys = {str(key): key for key in frame.columns}
 
     def opened(names: tuple[str, ...]) -> tuple[Partitions[Part], int]:
-        pieces = frame[[keys[name] for name in names]].to_delayed()
-        return _counted([(functools.partial(_frame_part, names, k), piece) for k, piece in enumerate(pieces)])
+        used = frame if len(names) == len(frame.columns) else frame[[keys[name] for name in names]]
+        return _counted(used.to_delayed(), functools.partial(_frame_part, names))
 
     return Partitioned([str(key) for key in frame.columns], opened, DEFAULT_BUDGET)
 
@@ -130,21 +177,25 @@ def from_files(file: File, wanted: Wanted) -> Partitioned:
     pieces = pieces_of(file)
 
     def opened(names: tuple[str, ...]) -> tuple[Partitions[Part], int]:
-        return _counted([(functools.partial(_file_part, wanted, names), piece) for piece in pieces])
+        return _counted([_Task(_file_part, wanted, names, piece).delayed()() for piece in pieces], _only_part)
 
     return Partitioned(Reader(pieces[0].file, wanted).names, opened, file.budget)
 
 
-def _file_part(wanted: Wanted, names: Sequence[str], piece: Piece) -> Part:
-    reader = reader_of(piece.file, wanted, names)
-    whole = reader.table() if piece.groups is None else reader.row_groups(names, piece.groups)
-    return part_of(whole, names, str(piece.file), piece.start)
+def _file_part(wanted: Wanted, names: Sequence[str], piece: Piece) -> _Bundle:
+    with on_one_thread():
+        reader = reader_of(piece.file, wanted, names)
+        whole = reader.table() if piece.groups is None else reader.row_groups(names, piece.groups)
+        return _Bundle({0: part_of(whole, names, str(piece.file), piece.start)})
+
+
+def _only_part(number: int, bundle: _Bundle) -> Part:
+    return bundle.parts[0]
 
 
 def on_workers(jobs: Sequence[Callable[[Any], T]], pieces: Sequence[Any]) -> list[T]:
     """The result of each job on its piece."""
-    tasks = [_applied(job, [piece], keep=False)[0] for job, piece in zip(jobs, pieces, strict=True)]
-    return _computed(tasks)
+    return _computed([_Task(through, (job,)).delayed()(piece) for job, piece in zip(jobs, pieces, strict=True)])
 
 
 @contextmanager

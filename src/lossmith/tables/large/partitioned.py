@@ -25,6 +25,7 @@ MAX_LEVELS = 1_000_000
 _SAMPLE_SHARE_OF_BUDGET, _MOST_SAMPLE_CELLS, _LEAST_SAMPLE_ROWS = 1 / 16, 6_000_000, 2_000
 # One process works on the sample while the others wait, so it is a small share of many rows.
 _ROWS_PER_SAMPLED, _AMPLE_SAMPLE_ROWS = 64, 100_000
+_PARTS_PER_WEEDING, _BLOCK_ROWS = 32, 4_096
 
 
 class Partitioned(Table):
@@ -80,7 +81,10 @@ class Partitioned(Table):
             tally += counts
             if extremes is not None:
                 samples.append(sample)
-                witnesses = _still_needed([*witnesses, extremes], columns)
+                witnesses.append(extremes)
+                if len(samples) % _PARTS_PER_WEEDING == 0 or extremes.rows > _LEAST_SAMPLE_ROWS:
+                    witnesses = _still_needed(witnesses, columns)
+        witnesses = _still_needed(witnesses, columns) if witnesses else []
         coded = [name for name in columns if any(isinstance(part.column(name), Codes) for part in samples)]
         return Surveyed(self, parts.map(functools.partial(_usable_rows, usable, coded)), samples, witnesses, tally)
 
@@ -174,12 +178,16 @@ def _witnesses(table: Table, columns: Sequence[str]) -> Array:
             first[column.codes[::-1]] = np.arange(table.rows)[::-1]
             rows.append(first)
         elif isinstance(column, Numbers):
-            # Not argmin, which copies an array that is read-only, as those of pandas and Arrow are.
-            values = column.values
-            rows.append(
-                np.array([(values == end).argmax() for end in (np.fmin.reduce(values), np.fmax.reduce(values))])
-            )
+            rows.append(np.array([_first_extreme(column.values, pick) for pick in (np.fmin, np.fmax)]))
     return np.unique(np.concatenate(rows))
+
+
+def _first_extreme(values: Array, pick: np.ufunc) -> int:
+    """Not by argmin, which copies an array that is read-only, as those of pandas and Arrow are."""
+    by_block = pick.reduceat(values, np.arange(0, len(values), _BLOCK_ROWS))
+    extreme = pick.reduce(by_block)
+    start = _BLOCK_ROWS * int((by_block == extreme).argmax())
+    return start + int((values[start : start + _BLOCK_ROWS] == extreme).argmax())
 
 
 def _still_needed(parts: list[Part], columns: Sequence[str]) -> list[Part]:

@@ -60,6 +60,8 @@ def joined(parts: Sequence[Table]) -> Table:
 
 def _joined_column(name: str, parts: Sequence[Table]) -> Column:
     columns: list[Any] = [part.column(name) for part in parts]
+    if all(type(column) is Numbers and column.kind == columns[0].kind for column in columns):
+        return Numbers(np.concatenate([column.values for column in columns]), columns[0].kind)
     # A part in which the column is all gaps says nothing of its type.
     filled = [(part, column) for part, column in zip(parts, columns, strict=True) if _first_value(column) is not None]
     if not filled:

@@ -89,6 +89,31 @@ def test_ordered_categories_keep_their_order_in_arrow_and_polars():
         assert list(ls.fit("y ~ a", rows).coefficients["mu"]) == ["Intercept", "a[T.p]", "a[T.q]"]
 
 
+def test_new_rows_may_be_single_values_records_or_one_row_of_a_frame():
+    fit = ls.fit("y ~ x + a", DATA)
+    expected = fit.predict({"x": [2, 3], "a": ["q", "q"]})
+    assert_allclose(fit.predict({"a": "q", "x": [2, 3]}), expected)
+    assert_allclose(fit.predict({"x": 2, "a": "q"}), expected[:1])
+    assert_allclose(fit.predict([{"x": 2, "a": "q"}, {"a": "q", "x": 3}]), expected)
+    assert_allclose(fit.predict(DATA.iloc[4]), fit.predict(DATA)[4:5])
+    with pytest.raises(ls.InputError, match="one value per row"):
+        ls.fit("y ~ x", {"y": DATA["y"], "x": 2})
+    with pytest.raises(ls.InputError, match="swap the two"):
+        ls.fit(DATA, "y ~ x")
+
+
+@pytest.mark.parametrize("term", ["day", "log(day)", "s(day, k=5)", "poly(day, 2)", "C(day)", "day:a"])
+def test_dates_and_a_spreadsheets_serial_numbers_are_never_taken_for_each_other(term, tmp_path):
+    days = np.arange(80) % 8
+    tables = DATA.assign(day=np.datetime64("2024-01-20") + days), DATA.assign(day=45311 + days)
+    for training, new in (tables, tables[::-1]):
+        fit = ls.fit(f"y ~ {term}", training)
+        new.to_csv(tmp_path / "new.csv")
+        for rows in (new, tmp_path / "new.csv"):
+            with pytest.raises(ls.InputError, match=r"'day' (held|has the value)"):
+                fit.predict(rows)
+
+
 def test_a_dot_leaves_out_the_response_and_the_columns_of_options():
     fit = ls.fit("log(x) ~ . - k", DATA, sigma="~ . - a", weights="floor area", offset="y")
     assert list(fit.coefficients["mu"]) == ["Intercept", "z", "a[T.q]", "a[T.r]", "b[T.v]", "flag"]
@@ -129,7 +154,10 @@ def test_a_spline_continues_as_a_line_and_says_so():
         ("y ~ 2*x", "I\\(...\\)"),
         ("y ~ x +", "Cannot read"),
         ("y ~ (x", "Cannot read"),
-        ("y ~ x | a", "Cannot read"),
+        ("y ~ x | a", "nu='~ z'"),
+        ("y ~ x + (1 | a)", r"re\(group\)"),
+        ("y ~ C(a, Treatment('q'))", "reference="),
+        ("y/x ~ z", r"I\(y/x\)"),
         ("y ~ floor area", "back-ticks"),
         ("y ~ top / (1 + (half / x)^hill)", "name its parameters in start"),
         ("x + z", "needs a response"),

@@ -17,7 +17,6 @@ BACKWARD = {
     ("algebra.loops", "algebra.emit"),
     ("kernels.backends.in_torch", "kernels.backends.torch_tracing"),
     ("model.starts.values", "model.mixtures.search"),
-    ("tables.large.streams", "tables.large.cluster"),
     ("tables.table", "tables.large.cluster"),
     ("tables.table", "tables.large.streams"),
 }

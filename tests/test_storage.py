@@ -259,6 +259,13 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX links and modes")
+@pytest.mark.parametrize("path", [None, 3, "", "a\0b", b"model.json"])
+def test_what_is_not_a_path_is_refused(fitted, path):
+    for write in (fitted.save, fitted.report, lambda path: fitted.write_predictions({}, path)):
+        with pytest.raises(ls.InputError, match="name of a file to write"):
+            write(path)
+
+
 def test_saving_again_keeps_a_link_and_the_permissions(fitted, tmp_path):
     target, link = tmp_path / "model.json", tmp_path / "latest.json"
     target.touch(0o600)

@@ -100,7 +100,7 @@ def _units(
         if group is not None:
             _refuse_gaps(table, group, "group")
         members = np.arange(table.rows) if group is None else _numbered(_labels(table, group).codes)
-        random = _generator(seed)
+        random = generator(seed)
         order = random.permutation(members.max(initial=-1) + 1)
         if strata is not None:
             keys = _stratum_keys(table, strata)
@@ -114,7 +114,8 @@ def _units(
     return units
 
 
-def _generator(seed: int | None) -> np.random.Generator:
+def generator(seed: int | None) -> np.random.Generator:
+    """The generator for a seed that the user gave."""
     if seed is not None and not (isinstance(seed, numbers.Integral) and seed >= 0):
         raise InputError(f"seed must be a whole number from 0, not {seed!r}.")
     return np.random.default_rng(seed)

@@ -126,21 +126,25 @@ def as_table(source: Any, wanted: Wanted | None = None) -> Table:
     if isinstance(source, Table):
         return source
     if isinstance(source, dict | Mapping):
-        return _from_mapping(source)
+        return _from_mapping(_repeated(source) if wanted and wanted.predictors else source)
     if isinstance(source, pd.DataFrame):
         # Columns load on use, by when the caller may have sorted the original in place.
         source, given = source.copy(deep=False), source.columns.tolist()
         names = list(map(str, given))
         keys = dict(zip(names, given, strict=True))
         return Table(names, len(source), lambda name: source[keys[name]])
+    if is_dask_frame(source) or (isinstance(source, File) and source.dask):
+        from lossmith.tables.large.cluster import from_files, from_frame
+
+        return from_files(source, wanted or Wanted()) if isinstance(source, File) else from_frame(source)
     if isinstance(source, _PATHS):
         from lossmith.tables.large.streams import open_files
 
         return open_files(source if isinstance(source, File) else File(source), wanted or Wanted())
-    if is_dask_frame(source):
-        from lossmith.tables.large.cluster import from_frame
-
-        return from_frame(source)
+    if isinstance(source, pd.Series) and source.index.inferred_type == "string":  # one row of a frame
+        return as_table(source.to_frame().T.infer_objects())
+    if isinstance(source, list) and source and all(isinstance(row, Mapping) for row in source):
+        return as_table(pd.DataFrame(source))
     frame = nw.from_native(source, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
@@ -159,6 +163,15 @@ def is_dask_frame(source: Any) -> bool:
 def as_frame(table: Table) -> pd.DataFrame:
     """The table in pandas, each column in the type that it was read as."""
     return pd.DataFrame({name: as_series(table.column(name)) for name in table.names})
+
+
+def _repeated(columns: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Among rows to predict, a single value stands for every row."""
+    single = {name: value for name, value in columns.items() if pd.api.types.is_scalar(value)}
+    if not single:
+        return columns
+    rows = next((len(as_column(str(name), values)) for name, values in columns.items() if name not in single), 1)
+    return {**columns, **{name: [value] * rows for name, value in single.items()}}
 
 
 def _from_mapping(source: Mapping[Any, Any]) -> Table:

@@ -110,6 +110,8 @@ def _transform(call: ast.Call, table: Table) -> Feature:
     function = TRANSFORMS[name]
     signature, types = inspect.signature(function), get_type_hints(function)
     options = list(signature.parameters)[1:]
+    if any(isinstance(node, ast.Call) and called_name(node) == "Treatment" for node in call.args):
+        raise InputError(f"In place of Treatment in {ast.unparse(call)}, name the level: C(group, reference='b').")
     for keyword in call.keywords:
         if keyword.arg not in options:
             raise unknown(f"option of {name} called", keyword.arg, options)

@@ -46,7 +46,9 @@ def responses_of(formula: str) -> tuple[Source, ...]:
     """What stands left of the tilde."""
     left, _ = _sides(formula)
     terms = _terms(f"0 + {left}", ()) if left.strip() else ()
-    if not terms or any(len(term) != 1 for term in terms):
+    if any(len(term) > 1 for term in terms):
+        raise InputError(f"Left of the ~, arithmetic goes inside I(). Write I({left.strip()}).")
+    if not terms or not all(terms):
         raise InputError(f"The formula {formula!r} needs a response left of the ~, as in 'y ~ x'.")
     return tuple(term[0] for term in terms)
 
@@ -88,6 +90,11 @@ def _terms(text: str, available: tuple[str, ...]) -> Terms:
         reason = str(error).splitlines()[0] if isinstance(error, FormulaicError) else "It is not a sum of terms."
         if reason.startswith("Numeric literals"):
             raise scaled from None
+        if "|" in _QUOTED.sub("", text):
+            raise InputError(
+                f"A formula has no |, which {text.strip()!r} uses. For random intercepts write re(group), and for "
+                "slopes re(group, by=x). The chance of extra zeros has a formula of its own, such as nu='~ z'."
+            ) from None
         raise InputError(
             f"Cannot read {text.strip()!r} as part of a formula. {names.restore(reason)} "
             "A name with spaces or symbols goes between back-ticks. For a curve, name its parameters in start."

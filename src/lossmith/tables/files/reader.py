@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -182,7 +183,10 @@ def _source(file: File, wanted: Wanted) -> Grid | Parquet:
     except PermissionError:
         raise InputError(f"Cannot read {file}: permission is denied.") from None
     except (OSError, ValueError, RuntimeError):
-        raise InputError(f"There is no file {file!s:.300}.") from None
+        swapped = (
+            " That looks like the formula: swap the two." if re.search(r"\w[)` ]* ~|\w~ ?[a-z]", str(file)) else ""
+        )
+        raise InputError(f"There is no file {file!s:.300}.{swapped}") from None
     if is_folder:
         raise InputError(f"{file} is a folder with no Parquet files. Give a file, or a pattern such as 'data/*.csv'.")
     if path.suffix.lower() in PARQUET_SUFFIXES:

@@ -36,10 +36,6 @@ def files_of(file: File) -> list[File]:
 
 
 def open_files(file: File, wanted: Wanted) -> Table:
-    if file.dask:
-        from lossmith.tables.large.cluster import from_files
-
-        return from_files(file, wanted)
     files = files_of(file)
     first = Reader(files[0], wanted)
     if file.path == "-" or sum(_bytes_in_memory(each, first) for each in files) <= file.budget:

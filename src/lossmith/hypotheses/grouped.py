@@ -91,7 +91,8 @@ class GroupedSweep(LinearSweep):
     def hessian(self) -> Array:
         hypothesis, runs = self.hypothesis, len(self.runs)
         hessian = np.zeros((hypothesis.size, hypothesis.shared + runs))
-        self.fill_hessian(hessian)
+        if self.crosses:
+            hessian[: hypothesis.shared, : hypothesis.shared] = super().hessian()
         below = hessian[hypothesis.shared :].reshape(runs, hypothesis.groups, hypothesis.shared + runs)
         for (run, other), cross in self.borders.items():
             below[run, :, hypothesis.spans[other]] = cross.matrix()

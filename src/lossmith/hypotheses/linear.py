@@ -127,6 +127,20 @@ class Linear:
         """Whether each free predictor is the same in every row."""
         return {k: designs[slot].is_constant for k, slot in self.used.items()}
 
+    def joined(self, blocks: dict[tuple[int, int], Array]) -> Array:
+        """The Hessian from its blocks on and above the diagonal, by pair of predictors. Those left out are zero."""
+        if len(blocks) == len(self.spans) == 1:
+            return next(iter(blocks.values()))
+        if self.is_sparse:
+            return _sparse_joined(blocks, {k: span.stop - span.start for k, span in self.spans.items()})
+        spans, size = self.spans, max((span.stop for span in self.spans.values()), default=0)
+        hessian = np.zeros((size, size))
+        for (a, b), block in blocks.items():
+            hessian[spans[a], spans[b]] = block
+            if a != b:
+                hessian[spans[b], spans[a]] = block.T
+        return hessian
+
     def typical_change(self, step: Array, k: int) -> float:
         """The root mean square of the change that `step` makes to predictor k."""
         part = step[self.spans[k]]
@@ -141,6 +155,12 @@ class Linear:
         self, coefficients: Array, designs: Sequence[Design], pairs: Sequence[tuple[int, int]], compiled: bool
     ) -> LinearSweep:
         return LinearSweep(self, coefficients, designs, pairs, compiled)
+
+
+def _sparse_joined(blocks: dict[tuple[int, int], Array], sizes: dict[int, int]) -> Array:
+    both = {(b, a): block.T for (a, b), block in blocks.items()} | blocks
+    grid = [[scipy.sparse.csr_array(both.get((a, b), (sizes[a], sizes[b]))) for b in sizes] for a in sizes]
+    return scipy.sparse.block_array(grid, format="csr")
 
 
 class LinearSweep:
@@ -175,26 +195,5 @@ class LinearSweep:
         return np.concatenate([np.zeros(0), *(self.gradients[k][d.columns] for k, d in self.designs.items())])
 
     def hessian(self) -> Array:
-        if self.hypothesis.is_sparse:
-            return self._sparse_hessian()
-        hessian = np.zeros((self.hypothesis.size,) * 2)
-        self.fill_hessian(hessian)
-        return hessian
-
-    def _sparse_hessian(self) -> Array:
-        blocks = {pair: scipy.sparse.csr_array(cross.matrix(sparse=True)) for pair, cross in self.crosses.items()}
-        blocks |= {(b, a): block.T for (a, b), block in blocks.items() if a != b}
-        if len(self.designs) == len(blocks) == 1:
-            return blocks.popitem()[1]
-        grid = [
-            [blocks.get((a, b), scipy.sparse.csr_array((left.size, right.size))) for b, right in self.designs.items()]
-            for a, left in self.designs.items()
-        ]
-        return scipy.sparse.block_array(grid, format="csr")
-
-    def fill_hessian(self, hessian: Array) -> None:
-        spans = self.hypothesis.spans
-        for (a, b), cross in self.crosses.items():
-            hessian[spans[a], spans[b]] = block = cross.matrix()
-            if a != b:
-                hessian[spans[b], spans[a]] = block.T
+        sparse = self.hypothesis.is_sparse
+        return self.hypothesis.joined({pair: cross.matrix(sparse) for pair, cross in self.crosses.items()})

@@ -18,6 +18,7 @@ from lossmith.threads import chunks
 
 # NumPy's temporaries should stay in cache: those of a kernel, and the scaled copy of a design for a cross product.
 _KERNEL_ROWS, _CROSS_CELLS = 16_384, 65_536
+_NOTHING = np.zeros(0)
 
 
 class CompactPass:
@@ -34,7 +35,7 @@ class CompactPass:
         capped: tuple[int, ...],
         batch: Batch,
     ) -> None:
-        self.kernel, self.spans, self.size = kernel, hypothesis.spans, hypothesis.size
+        self.kernel, self.hypothesis = kernel, hypothesis
         self.predictors = [np.float64(value or 0) for value in predictors]
         self.capped = [k for k in capped if not kernel.constant[k]]
         self.pieces = []
@@ -63,7 +64,7 @@ class CompactPass:
         weights: Array | None,
         offset: Array | None,
     ) -> tuple[float, Array, Array]:
-        kernel, spans = self.kernel, self.spans
+        kernel, spans = self.kernel, self.hypothesis.spans
         predictors: list[Any] = self.predictors.copy()
         for k, span in spans.items():
             predictors[k] = np.add.reduce(point[span]) if kernel.constant[k] else point[span] @ lines[k]
@@ -72,17 +73,11 @@ class CompactPass:
         for k in self.capped:
             predictors[k].clip(-LARGEST_LOG, LARGEST_LOG, out=predictors[k])
         loss, *derivatives = function(*predictors)
-        gradient, hessian = (
-            np.zeros(self.size * (kernel.order > 0)),
-            np.zeros((self.size,) * 2 if kernel.order > 1 else 0),
-        )
-        for (k, span), slopes in zip(spans.items(), derivatives, strict=False):
-            gradient[span] = weighted[k] @ slopes
-        for (a, b), bends in zip(kernel.pairs, derivatives[len(spans) :], strict=True):
-            block = _cross(weighted[a], bends, lines[b])
-            hessian[spans[a], spans[b]] = block
-            if a != b:
-                hessian[spans[b], spans[a]] = block.T
+        slopes = [weighted[k] @ each for k, each in zip(spans, derivatives, strict=False)]
+        bends = zip(kernel.pairs, derivatives[len(slopes) :], strict=True)
+        blocks = {(a, b): _cross(weighted[a], each, lines[b]) for (a, b), each in bends}
+        gradient = slopes[0] if len(slopes) == 1 else np.concatenate([_NOTHING, *slopes])
+        hessian = self.hypothesis.joined(blocks) if kernel.order == 2 else _NOTHING
         return float(np.add.reduce(loss) if weights is None else weights.dot(loss)), gradient, hessian
 
 

@@ -25,6 +25,7 @@ from lossmith.tables.batches import Batches, add
 from lossmith.threads import chunks, over_spans
 
 _LEAST_CHUNK_ROWS = 1_024
+_FEW_CELLS = 10_000
 _NOTHING = np.zeros(0)
 
 
@@ -80,10 +81,11 @@ class RowLoss:
         given = {line: values for line, values in vectors.items() if values is not None}
         value, slopes, crosses = fused.sweep(kernel.function, sheet.cells, given, predictors, kernel.order, pairs, span)
         gradient = [line[design.columns] for line, design in zip(slopes, designs.values(), strict=False)]
-        hessian = np.zeros((hypothesis.size,) * 2) if kernel.order == 2 else _NOTHING
-        for (a, b), cross in zip(kernel.pairs, crosses, strict=True):
-            hessian[spans[a], spans[b]] = cross[designs[a].columns][:, designs[b].columns]
-            hessian[spans[b], spans[a]] = hessian[spans[a], spans[b]].T
+        blocks = {
+            (a, b): cross[designs[a].columns][:, designs[b].columns]
+            for (a, b), cross in zip(kernel.pairs, crosses, strict=True)
+        }
+        hessian = hypothesis.joined(blocks) if kernel.order == 2 else _NOTHING
         return value, np.concatenate([_NOTHING, *gradient]), hessian
 
     def passes(self, batches: Batches[Batch], order: int) -> Callable[[Array], tuple[float, Array, Array]]:
@@ -179,6 +181,9 @@ class LikelihoodObjective:
         return self if batches is self.batches else dataclasses.replace(self, batches=batches)
 
     def evaluate(self, point: Array, order: int) -> Evaluation:
+        if not order and isinstance(self._passes.get(2), CompactPass) and self.rows * self.size <= _FEW_CELLS:
+            # A line search will ask for the derivatives next, and here they cost less than a second pass.
+            return Evaluation(self.evaluate(point, 2).value, _NOTHING, _NOTHING)
         # One stage of a fit often starts where the last one looked.
         key = (point.tobytes(), order)
         found = self._last.get(key)

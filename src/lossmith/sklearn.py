@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import numbers
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from lossmith.api.fitting import fit
@@ -40,6 +42,7 @@ class _Estimator(BaseEstimator):
     """What the two estimators share. The `Fit` behind one is its `fit_`."""
 
     fit_: Fit
+    n_features_in_: int
     terms: str
     fit_intercept: bool
     random_state: Any
@@ -51,6 +54,10 @@ class _Estimator(BaseEstimator):
 
     def predict_distribution(self, X: Any) -> Distribution:
         """The distribution of the response for each row."""
+        if rows := self._like_the_fitted(X):
+            found = self.fit_.model.distribution(rows)
+            if not math.isnan(found.predictors[0].min()):  # a gap in a row, for the checks below to name
+                return found
         rows = self._new_rows(X)
         return self.fit_.distribution(rows)
 
@@ -90,6 +97,17 @@ class _Estimator(BaseEstimator):
     def _new_rows(self, X: Any) -> Table:
         check_is_fitted(self, "fit_")
         return self._rows(X, reset=False)
+
+    def _like_the_fitted(self, X: Any) -> Table | None:
+        """Rows in just the form of the fit's need none of scikit-learn's checks, which take longer than predicting."""
+        if not hasattr(self, "fit_"):
+            return None
+        if hasattr(self, "feature_names_in_"):
+            return as_table(X) if type(X) is pd.DataFrame and X.columns.tolist() == [*self.feature_names_in_] else None
+        is_matrix = type(X) is np.ndarray and X.shape[1:] == (self.n_features_in_,) and X.dtype.kind == "f"
+        if is_matrix and given_name("X") in self.fit_.model.predictors.columns:
+            return as_table({given_name("X"): as_matrix("X", X)})
+        return None
 
     def _fitted(self, rows: Table, y: Any, family: Family, sample_weight: Any, **changes: Any) -> Fit:
         given = self.get_params(deep=False)
@@ -251,12 +269,14 @@ class Classifier(ClassifierMixin, _Estimator):
 
     def predict_proba(self, X: Any) -> Array:
         """Each class's probability, in the order of `classes_`."""
-        return np.exp(self.predict_log_proba(X))
+        chances = self.predict_distribution(X).mean()
+        return self._in_order(np.column_stack([1 - chances, chances]) if chances.ndim == 1 else chances, 0)
 
     def predict(self, X: Any) -> Array:
         """The likeliest class of each row."""
-        likeliest = self.predict_log_proba(X).argmax(axis=1)
-        return self.classes_[likeliest]
+        chances = self.predict_distribution(X).mean()
+        likeliest = (chances > 0.5).view(np.uint8) if chances.ndim == 1 else chances.argmax(axis=1)
+        return self.classes_[self._columns].take(likeliest)
 
     @property
     def coef_(self) -> Array:
@@ -268,10 +288,16 @@ class Classifier(ClassifierMixin, _Estimator):
         return self._linear_part()[0]
 
     def _by_class(self, distribution: Distribution) -> Array:
-        logs = np.full((len(distribution), len(self.classes_)), -np.inf)
         labels = range(2) if distribution.family.support == "binary" else distribution.classes or ()
-        logs[:, self._columns] = np.column_stack([distribution.log_prob(label) for label in labels])
-        return logs
+        return self._in_order(np.column_stack([distribution.log_prob(label) for label in labels]), -np.inf)
+
+    def _in_order(self, values: Array, absent: float) -> Array:
+        """A column for each of `classes_`, from one for each class of the fit."""
+        if self._columns.tolist() == list(range(len(self.classes_))):
+            return values
+        whole = np.full((len(values), len(self.classes_)), absent, dtype=float)
+        whole[:, self._columns] = values
+        return whole
 
     def _log_probs(self, distribution: Distribution, y: Array) -> Array:
         return np.where(y[:, None] == self.classes_, self._by_class(distribution), -np.inf).max(axis=1)

@@ -153,3 +153,16 @@ def test_unscaled_descent_is_the_textbook_loop(J):
         velocity = 0.5 * velocity + mean.gradient(theta)
         theta = theta - 0.05 * velocity
         assert_allclose(point, theta)
+
+
+def test_large_batches_are_gathered_ahead_and_a_sample_tells_the_distance(rng, monkeypatch):
+    X = rng.normal(size=(20_000, 20))
+    y, solver = X[:, 0] + rng.normal(size=20_000), ls.GradientDescent(batch_size=5_000, epochs=3)
+    fits = []
+    for threads in "12":
+        monkeypatch.setenv("LOSSMITH_THREADS", threads)
+        with pytest.warns(ls.LossmithWarning, match="has not converged"):
+            fits.append(ls.fit_arrays(X, y, sigma=1.0, solver=solver))
+    assert_allclose(values(fits[0].coefficients), values(fits[1].coefficients), rtol=1e-9)
+    stated = float(fits[0].notes[0].split("log-likelihood is ")[1].split()[0])
+    assert stated == pytest.approx(ls.fit_arrays(X, y, sigma=1.0).log_likelihood - fits[0].log_likelihood, rel=0.1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from lossmith.errors import InputError, listed, warn
 from lossmith.families.family import Family
 from lossmith.hypotheses.linear import Linear
 from lossmith.kernels.kernel import COMPILED_FROM_ROWS
-from lossmith.model.descent_fitting import NEGLIGIBLE, batch_gradient, unconverged
+from lossmith.model.descent_fitting import NEGLIGIBLE, batch_gradients, unconverged
 from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.optimise import optimise
 from lossmith.model.problem import prepare
@@ -163,8 +163,8 @@ class _Unscaled:
         found, objective = self.likelihood.evaluate(point, 1), self.objective
         return objective.factor * found.value + objective.constant, objective.factor * found.gradient
 
-    def on_some(self, point: Array, rows: Array) -> Array:
-        return self.objective.factor * batch_gradient(self.likelihood, point, rows)
+    def on_some(self, batches: Iterator[Array]) -> Callable[[Array], Array]:
+        return batch_gradients(self.likelihood, batches, self.objective.factor)
 
     def held_out(self, point: Array) -> None:
         return None

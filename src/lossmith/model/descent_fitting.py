@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,10 +38,12 @@ from lossmith.tables.folds import holdout
 from lossmith.tables.large.partitioned import Partitioned
 from lossmith.tables.large.partitions import needs_memory
 from lossmith.tables.table import Table, as_table
+from lossmith.threads import thread_count
 
 # Distances from the optimum in standard errors: too small to mention, and too large for those errors to hold.
 NEGLIGIBLE, _FAR = 0.05, 1.0
 _SCALING_ROWS, _MINI_BATCHES = 2_000, "Descent by mini-batches"
+_AHEAD_FROM_CELLS = 100_000
 # A shape on a plateau has no curvature, and steps scaled by that would throw it further out.
 _FLATTEST = 0.02
 _ENDINGS = {
@@ -99,16 +104,26 @@ def _shortfall(setup: Setup, start: Array, point: Array, loss: float) -> tuple[f
     """How much lower the loss could go, with the uncertainty and the notes of a fit that got there."""
     objective = setup.objective
     if not is_kinked(setup.pilot, point):
+        if setup.pilot is not objective:  # a sample's curvature can tell that standard errors will not be needed
+            rough = Curvature(setup.pilot.evaluate(point, 2).hessian * (objective.weight / setup.pilot.weight))
+            gap = _quadratic_gap(objective, objective.evaluate(point, 1).gradient, rough)
+            if gap is not None and math.sqrt(2 * gap) > 3 * _FAR:
+                return gap, None, []
         found = objective.evaluate(point, 2)
         curvature = Curvature(found.hessian)
-        step = curvature.solve(found.gradient)
-        decrement = float(step @ found.gradient)
-        # A long step that gains little is on its way to a boundary, where the quadratic model says nothing.
-        is_near = curvature.is_definite and decrement <= 0.01 * objective.weight
-        if is_near and objective.drift(step) <= DRIFTING + 30 * math.sqrt(decrement):
-            return decrement / 2, usual_uncertainty(setup, curvature.inverse(), np.zeros(len(point), bool)), []
+        if (gap := _quadratic_gap(objective, found.gradient, curvature)) is not None:
+            return gap, usual_uncertainty(setup, curvature.inverse(), np.zeros(len(point), bool)), []
     best = model_at(setup, start, optimise(objective, point, setup.pilot))
     return loss + best.log_likelihood, best.uncertainty, list(best.notes[len(setup.problem.notes + setup.notes) :])
+
+
+def _quadratic_gap(objective: LikelihoodObjective, gradient: Array, curvature: Curvature) -> float | None:
+    """What Newton's step would gain, if the optimum is near enough for that to be so."""
+    step = curvature.solve(gradient)
+    decrement = float(step @ gradient)
+    # A long step that gains little is on its way to a boundary, where the quadratic model says nothing.
+    is_near = curvature.is_definite and decrement <= 0.01 * objective.weight
+    return decrement / 2 if is_near and objective.drift(step) <= DRIFTING + 30 * math.sqrt(decrement) else None
 
 
 def _held_out(problem: Problem, solver: Descent, seed: Any) -> tuple[Problem, Batch | None]:
@@ -131,10 +146,30 @@ def _held_out(problem: Problem, solver: Descent, seed: Any) -> tuple[Problem, Ba
     return noted, encode(table, problem.family, inputs, problem.encoders)
 
 
-def batch_gradient(objective: LikelihoodObjective, point: Array, rows: Array) -> Array:
-    """What some rows suggest that the gradient of the summed loss is."""
-    batch = only_batch(objective.batches, _MINI_BATCHES).take(rows)
-    return objective.loss.sums(point, 1, batch)[1] * (objective.rows / len(rows))
+def batch_gradients(
+    objective: LikelihoodObjective, batches: Iterator[Array], factor: float
+) -> Callable[[Array], Array]:
+    """A function from a point to the gradient of `factor` times the summed loss, as the next batch suggests it."""
+    gathered = _gathered(objective, batches)
+
+    def on_next(point: Array) -> Array:
+        batch = next(gathered)
+        return objective.loss.sums(point, 1, batch)[1] * (factor * objective.rows / batch.rows)
+
+    return on_next
+
+
+def _gathered(objective: LikelihoodObjective, batches: Iterator[Array]) -> Iterator[Batch]:
+    """Copying a large batch's rows takes as long as its step does, so another thread does that a step ahead."""
+    taken = map(only_batch(objective.batches, _MINI_BATCHES).take, batches)
+    batch = next(taken)
+    if batch.rows * objective.size < _AHEAD_FROM_CELLS or thread_count() == 1:
+        yield from itertools.chain([batch], taken)
+    with ThreadPoolExecutor(1) as pool:
+        while True:
+            coming = pool.submit(next, taken)
+            yield batch
+            batch = coming.result()
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,8 +190,8 @@ class _Likelihood:
         found, weight = self.setup.objective.evaluate(point, 1), self.setup.objective.weight
         return found.value / weight, found.gradient / weight
 
-    def on_some(self, point: Array, rows: Array) -> Array:
-        return batch_gradient(self.setup.objective, point, rows) / self.setup.objective.weight
+    def on_some(self, batches: Iterator[Array]) -> Callable[[Array], Array]:
+        return batch_gradients(self.setup.objective, batches, 1 / self.setup.objective.weight)
 
     def held_out(self, point: Array) -> float | None:
         if self._test is None:

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -48,8 +48,8 @@ class Landscape(Protocol):
     def on_all(self, point: Array) -> tuple[float, Array]:
         """The loss and its gradient."""
 
-    def on_some(self, point: Array, rows: Array) -> Array:
-        """What these rows suggest that the gradient is."""
+    def on_some(self, batches: Iterator[Array]) -> Callable[[Array], Array]:
+        """A function from a point to what the next batch of rows suggests that the gradient is."""
 
     def held_out(self, point: Array) -> float | None: ...
 
@@ -63,6 +63,7 @@ class Landscape(Protocol):
         """The coefficients as the user knows them."""
 
 
+@dataclass(frozen=True)
 class Descent:
     """The options that `GradientDescent` and `Adam` share.
 
@@ -77,14 +78,15 @@ class Descent:
     """
 
     learning_rate: float
-    steps: int | None
-    epochs: int | None
-    batch_size: int | None
-    tolerance: float | None
-    patience: int | None
-    validation_share: float | None
-    validation: Any
-    callbacks: Any
+    steps: int | None = None
+    batch_size: int | None = None
+    _: KW_ONLY
+    epochs: int | None = None
+    tolerance: float | None = None
+    patience: int | None = None
+    validation: Any = transient()  # noqa: RUF009 (a field)
+    callbacks: Any = transient()  # noqa: RUF009 (a field)
+    validation_share: float | None = None
 
     def __post_init__(self) -> None:
         _require("learning_rate", self.learning_rate, numbers.Real, 0, math.inf, "a number above 0")
@@ -117,15 +119,7 @@ class GradientDescent(Descent):
     """
 
     learning_rate: float = 0.3
-    steps: int | None = None
-    batch_size: int | None = None
     momentum: float = 0.0
-    epochs: int | None = None
-    tolerance: float | None = None
-    patience: int | None = None
-    validation: Any = transient()
-    callbacks: Any = transient()
-    validation_share: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -151,16 +145,8 @@ class Adam(Descent):
     """
 
     learning_rate: float = 0.05
-    steps: int | None = None
-    batch_size: int | None = None
     beta1: float = 0.9
     beta2: float = 0.999
-    epochs: int | None = None
-    tolerance: float | None = None
-    patience: int | None = None
-    validation: Any = transient()
-    callbacks: Any = transient()
-    validation_share: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -217,7 +203,7 @@ def descend(solver: Descent, landscape: Landscape, start: Array, seed: int | Non
     interval = min(per_epoch, math.ceil(steps / _LEAST_ENTRIES))
     tolerance = (_BATCH_TOLERANCE if in_batches else _FULL_TOLERANCE) if solver.tolerance is None else solver.tolerance
     log = _Log(solver, landscape, _BATCH_PLATEAU if in_batches else _FULL_PLATEAU, keep_path)
-    direction, batches = solver.direction(), _shuffled(landscape.rows, per_epoch, seed)
+    direction, on_next = solver.direction(), landscape.on_some(_shuffled(landscape.rows, per_epoch, seed))
     point, recent, units, rescaled_at = start, deque([start], maxlen=per_epoch), None, 0
     for step in range(steps + 1):
         if step >= rescaled_at:  # curvature changes fast at first, as the noise that is left shrinks
@@ -231,7 +217,7 @@ def descend(solver: Descent, landscape: Landscape, start: Array, seed: int | Non
             if ending:
                 break
         if in_batches:
-            gradient = landscape.on_some(point, next(batches))
+            gradient = on_next(point)
         change = log.rate * direction(gradient if units is None else gradient @ units)
         point = point - (change if units is None else units @ change)
         if not np.isfinite(point).all():

@@ -41,11 +41,14 @@ def linear_programme(X, y, q, weights):
 
 
 def assert_is_linear_programme(X, y, q, weights):
-    fit = ls.fit_arrays(X, y, family="asymmetric_laplace", quantile=q, weights=weights)
-    X = np.column_stack([np.ones(len(y)), X])
-    best = pinball(y - X @ linear_programme(X, y, q, weights), q, weights)
-    assert pinball(y - X @ values(fit.coefficients), q, weights) <= best * (1 + 1e-12)
-    assert_allclose(np.exp(fit.coefficients["sigma"]["Intercept"]), best / weights.sum(), rtol=1e-7)
+    with_ones = np.column_stack([np.ones(len(y)), X])
+    best = pinball(y - with_ones @ linear_programme(with_ones, y, q, weights), q, weights)
+    # Under another link for the scale, the general solver of kinks takes over.
+    for link in ("log", "softplus"):
+        fit = ls.fit_arrays(X, y, family="asymmetric_laplace", quantile=q, weights=weights, link={"sigma": link})
+        assert pinball(y - with_ones @ values(fit.coefficients), q, weights) <= best * (1 + 1e-12)
+        assert_allclose(fit.parameters["sigma"], best / weights.sum(), rtol=1e-7)
+        assert_allclose(fit.log_likelihood, weights.sum() * (np.log(q * (1 - q) / fit.parameters["sigma"]) - 1), atol=1e-6)
 
 
 def assert_no_lower_point(fit):

@@ -6,17 +6,18 @@ The minimum itself then comes from holding just those terms at zero, and is chec
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from lossmith.arrays import Array
 from lossmith.solvers.curvature import Curvature
 
 _MOST_STEPS = 100
 _TO_BOUNDARY = 0.9995
+_SIDES = np.array([[1.0], [-1.0]])
 _EPS = float(np.finfo(float).eps)
 
 
@@ -45,17 +46,21 @@ class Pieces:
 
 @dataclass(frozen=True, eq=False)
 class Minimum:
-    """Each of `signs` is the slope of its absolute value: -1 or 1, or in between for the terms `at_zero`."""
+    """Each of `signs` is the slope of its absolute value: -1 or 1, or in between for the terms `at_zero`.
+
+    One that `is_exact` has met the conditions for a minimum. Any other is as near as rounding let the path come.
+    """
 
     step: Array
     signs: Array
     at_zero: Array
+    is_exact: bool = False
 
 
 def gram(matrix: Any, weights: Array) -> Array:
     """A' diag(w) A, dense."""
     product = (matrix.T * weights) @ matrix
-    return product.toarray() if scipy.sparse.issparse(product) else product
+    return product if isinstance(product, np.ndarray) else product.toarray()
 
 
 def minimise(pieces: Pieces, guess: Minimum | None = None) -> Minimum:
@@ -68,12 +73,9 @@ def minimise(pieces: Pieces, guess: Minimum | None = None) -> Minimum:
     path, tried = _Path(pieces), np.zeros(0)
     first_gap = path.gap
     for _ in range(_MOST_STEPS):
-        sizes, slack = path.above + path.below, path.room_up * path.room_down
-        if not path.advance():
+        if (at_zero := path.advance()) is None:
             break
-        # A term on its way to zero shrinks while its sign stays inside; any other does the opposite.
-        at_zero = (path.above + path.below) / sizes < path.room_up * path.room_down / slack
-        settled, tried = np.array_equal(at_zero, tried), at_zero
+        settled, tried = at_zero.tobytes() == tried.tobytes(), at_zero
         if settled and (found := on_face(pieces, path.minimum(at_zero))):
             return found
         if path.gap < _EPS**1.5 * first_gap:
@@ -105,55 +107,55 @@ def on_face(pieces: Pieces, near: Minimum) -> Minimum | None:
     wrong = np.where(at_zero, np.abs(values), -signs * values) - blur
     if not (np.abs(signs).max(initial=0) <= 1 + 1e-9 and wrong.max(initial=0) <= 1e-13 * pieces.typical):
         return None
-    return Minimum(step, np.clip(signs, -1, 1), at_zero)
+    return Minimum(step, np.clip(signs, -1, 1), at_zero, is_exact=True)
 
 
 class _Path:
-    """Each term is `above - below`, both positive. Its sign is `room_down - 1`, and also `1 - room_up`."""
+    """`state` has four positive lines. A term is `above - below`, and its sign is `down - 1` and also `1 - up`."""
 
     def __init__(self, pieces: Pieces) -> None:
         self.pieces, self.step = pieces, np.zeros(len(pieces.gradient))
         offsets, margin = pieces.offsets, 0.3 * pieces.typical
         spread = np.sqrt(offsets**2 + margin**2) + margin
-        self.above, self.below = (spread + offsets) / 2, (spread - offsets) / 2
-        self.room_up, self.room_down = 2 * self.below / spread, 2 * self.above / spread
-        self.gap = self._gap(self.above, self.below, self.room_up, self.room_down)
+        parts = (spread + _SIDES * offsets) / 2
+        self.state = np.concatenate([parts, 2 * parts[::-1] / spread])
+        self.gap = self._gap(self.state)
 
     def minimum(self, at_zero: Array) -> Minimum:
-        signs = (self.room_down - self.room_up) / 2
-        return Minimum(self.step, np.where(at_zero, signs, np.sign(self.above - self.below)), at_zero)
+        above, below, up, down = self.state
+        return Minimum(self.step, np.where(at_zero, (down - up) / 2, np.sign(above - below)), at_zero)
 
-    def advance(self) -> bool:
-        """Take one step along the central path, unless rounding has made that impossible."""
-        pieces, above, below, up, down = self.pieces, self.above, self.below, self.room_up, self.room_down
-        above_rate, below_rate = above / up, below / down
-        weights = 1 / (above_rate + below_rate)
-        matrix = pieces.hessian + gram(pieces.slopes, weights)
-        if not np.isfinite(matrix).all():
-            return False
-        curvature, values = Curvature(matrix), pieces.offsets + pieces.slopes @ self.step
-        force, signs = pieces.gradient + pieces.hessian @ self.step, (down - up) / 2
+    def advance(self) -> Array | None:
+        """Take one step along the central path, unless rounding forbids, and say which terms are heading for zero."""
+        pieces, state, slopes = self.pieces, self.state, self.pieces.slopes
+        parts, rooms = state[:2], state[2:]
+        rates = parts / rooms
+        weights = 1 / (rates[0] + rates[1])
+        matrix = pieces.hessian + gram(slopes, weights)
+        if not math.isfinite(matrix.sum()):
+            return None
+        curvature, values, change = Curvature(matrix), pieces.offsets + slopes @ self.step, np.empty_like(state)
+        force, signs = pieces.gradient + pieces.hessian @ self.step, (rooms[1] - rooms[0]) / 2
 
-        def direction(above_aim: Any, below_aim: Any) -> tuple[Array, Array, Array, Array, float]:
-            pull = weights * (values - above_aim + below_aim)
-            step = -curvature.solve(force + (signs + pull) @ pieces.slopes)
-            sign = pull + weights * (pieces.slopes @ step)
-            rise, fall = above_aim - above + above_rate * sign, below_aim - below - below_rate * sign
-            fastest = max(-(rise / above).min(), -(fall / below).min(), (sign / up).max(), -(sign / down).min())
-            return step, sign, rise, fall, min(1, _TO_BOUNDARY / fastest) if fastest > 0 else 1
+        def direction(pull: Array, aims: Array) -> tuple[Array, float]:
+            step = -curvature.solve(force + (signs + pull) @ slopes)
+            np.add(pull, weights * (slopes @ step), out=change[3])
+            np.negative(change[3], out=change[2])
+            np.subtract(aims, rates * change[2:], out=change[:2])
+            fastest = -float((change / state).min())
+            return step, min(1, _TO_BOUNDARY / fastest) if fastest > 0 else 1
 
-        _, sign, rise, fall, length = direction(0, 0)
-        hoped = self._gap(above + length * rise, below + length * fall, up - length * sign, down + length * sign)
-        aim = self.gap * (hoped / self.gap) ** 3
-        step, sign, rise, fall, length = direction((aim + rise * sign) / up, (aim - fall * sign) / down)
-        if not np.isfinite(step).all():
-            return False
-        self.step = self.step + length * step
-        self.above, self.below = above + length * rise, below + length * fall
-        self.room_up, self.room_down = up - length * sign, down + length * sign
-        self.gap = self._gap(self.above, self.below, self.room_up, self.room_down)
-        return True
+        length = direction(weights * values, -parts)[1]
+        aim = self.gap * (self._gap(state + length * change) / self.gap) ** 3
+        aims = (aim - change[:2] * change[2:]) / rooms
+        step, length = direction(weights * (values - aims[0] + aims[1]), aims - parts)
+        if not math.isfinite(step.sum()):
+            return None
+        self.step, self.state = self.step + length * step, state + length * change
+        self.gap, (above, below, up, down) = self._gap(self.state), self.state
+        # A term on its way to zero shrinks while its sign stays inside; any other does the opposite.
+        return (above + below) / (parts[0] + parts[1]) < up * down / (rooms[0] * rooms[1])
 
     @staticmethod
-    def _gap(above: Array, below: Array, up: Array, down: Array) -> float:
-        return float(above @ up + below @ down) / (2 * len(above))
+    def _gap(state: Array) -> np.float64:
+        return np.vdot(state[:2], state[2:]) / state[:2].size

@@ -16,6 +16,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.switches import Rounded, nested, powers
+from lossmith.model.kinks.pinball import pinball_of
 from lossmith.model.kinks.probe import Probe, Switch, switches_of
 from lossmith.model.objective import LikelihoodObjective
 
@@ -48,6 +49,8 @@ def find_corners(objective: LikelihoodObjective, point: Array) -> Corners:
     likelihood = objective.loss.likelihood
     if not switches_of(likelihood):
         return Corners()
+    if len(switches_of(likelihood)) == 1 and pinball_of(likelihood, objective.loss.held):
+        return Corners(switches_of(likelihood))
     kinks, cusps, at_cusps = [], set(), []
     with np.errstate(all="ignore"):
         probes = probes_of(objective, point)

@@ -7,6 +7,7 @@ import dataclasses
 import numpy as np
 
 from lossmith.arrays import Array
+from lossmith.model.kinks import pinball
 from lossmith.model.kinks.corners import Corners, find_corners, typical_widths, with_widths
 from lossmith.model.kinks.information import information, sandwich_parts
 from lossmith.model.kinks.near import RowKinks
@@ -32,6 +33,9 @@ def minimise(
     pilot: LikelihoodObjective | None = None,
 ) -> Solution:
     """The minimum in a view's terms. The solution's curvature, if any, is not that of the loss."""
+    is_plain = all(part is None for part in vars(view).values())
+    if is_plain and (solution := pinball.minimise(objective, start, pilot or objective)):
+        return solution
     if corners.cusps:
         return _through_cusps(objective, corners, view, start, tolerance)
     kinks = RowKinks(objective, corners.kinks)

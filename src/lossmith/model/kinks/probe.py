@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from lossmith.families.likelihood import Likelihood
 from lossmith.families.switches import switches
 from lossmith.hypotheses.curve import Curved
 from lossmith.hypotheses.designs.design import Design, Ones
+from lossmith.hypotheses.linear import Linear
 from lossmith.kernels.kernel import kernel_for
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
@@ -100,7 +100,7 @@ class Probe:
 
     def moved(self, k: int, change: Any) -> Probe:
         predictors = (*self.predictors[:k], self.predictors[k] + change, *self.predictors[k + 1 :])
-        return dataclasses.replace(self, predictors=predictors)
+        return Probe(self.loss, self.point, self.batch, predictors)
 
     def design(self, k: int) -> Design:
         """The slopes of predictor k in its coefficients."""
@@ -123,14 +123,13 @@ class Probe:
         return np.square(moves, out=moves)
 
     def derivatives(self, order: int) -> Derivatives:
-        rows, likelihood = self.batch.rows, self.loss.likelihood
-        kernel = kernel_for(likelihood, tuple(len(values) == 1 for values in self.predictors), order, False)
-        sheet = kernel.sheet(rows)
-        for line, values in zip((*sheet.data, *sheet.predictors), (*self.batch.data, *self.predictors), strict=True):
-            line[: len(values)] = values
-        kernel.run(sheet, rows)
-        gradient = dict(zip(likelihood.free, sheet.gradient, strict=False))
-        return Derivatives(sheet.loss, gradient, dict(zip(kernel.pairs, sheet.hessian, strict=True)))
+        likelihood, constant = self.loss.likelihood, tuple([len(values) == 1 for values in self.predictors])
+        kernel = kernel_for(likelihood, constant, order, False)
+        predictors = [values[0] if once else values for values, once in zip(self.predictors, constant, strict=True)]
+        # Callers write to the lines, and the kernel may give one array for two of them.
+        loss, *lines = np.array(kernel.bind(*self.batch.data)(*predictors))
+        gradient = dict(zip(likelihood.free, lines, strict=False))
+        return Derivatives(loss, gradient, dict(zip(kernel.pairs, lines[len(gradient) :], strict=True)))
 
     def switch(self, switch: Switch) -> tuple[Array, dict[int, Array]]:
         """The switch by row, and its slopes by predictor, each of which may be a single value."""
@@ -145,7 +144,7 @@ class Probe:
     def blur(self, k: int) -> Array:
         """The rounding in predictor k."""
         sizes = np.abs(self.predictors[k])
-        return _EPS * (sizes + sizes.mean() + self.loss.likelihood.unit_free[k])
+        return _EPS * (sizes + sizes.sum() / len(sizes) + self.loss.likelihood.unit_free[k])
 
     def typical(self, distances: Array, k: int) -> float:
         """The median of the distances that are more than rounding."""
@@ -169,11 +168,25 @@ class Probe:
 
     def pulled_back(self, gradient: dict[int, Array], hessian: dict[Pair, Array]) -> tuple[Array, Array]:
         """Weighted sums over rows of derivatives in the predictors, as derivatives in the coefficients."""
-        loss, weights, rows = self.loss, self.batch.weights, slice(0, self.batch.rows)
-        sweep = loss.hypothesis.sweep(self.point, self.batch.designs, tuple(hessian), loss.compiled)
+        loss, weights, designs = self.loss, self.batch.weights, self.batch.designs
         lines: Any = [[v if weights is None else v * weights for v in part.values()] for part in (gradient, hessian)]
-        sweep.backward(rows, *lines)
-        return sweep.gradient(), sweep.hessian()
+        if not self._is_compact:
+            sweep = loss.hypothesis.sweep(self.point, designs, tuple(hessian), loss.compiled)
+            sweep.backward(slice(0, self.batch.rows), *lines)
+            return sweep.gradient(), sweep.hessian()
+        size, spans = loss.hypothesis.size, loss.hypothesis.spans
+        slopes, bends = np.zeros(size), np.zeros((size, size))
+        for k, line in zip(gradient, lines[0], strict=True):
+            slopes[spans[k]] = self.design(k).lines @ line
+        for (a, b), line in zip(hessian, lines[1], strict=True):
+            block = self.design(a).lines @ (self.design(b).lines * line).T
+            bends[spans[a], spans[b]], bends[spans[b], spans[a]] = block, block.T
+        return slopes, bends
+
+    @property
+    def _is_compact(self) -> bool:
+        is_linear = type(self.loss.hypothesis) is Linear
+        return is_linear and not self.loss.compiled and all(design.is_small for design in self.batch.designs)
 
 
 def median(values: Array, weights: Array) -> float:

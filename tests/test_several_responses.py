@@ -85,3 +85,17 @@ def test_shares_may_be_rounded_but_must_add_up(rng):
     y[17, 0] += 0.2
     with pytest.raises(ls.InputError, match=r"other shares leave of 1.*row 17"):
         ls.fit_distribution(y, "dirichlet")
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+@pytest.mark.parametrize(("left", "family"), [("a + b + c", "mvn"), ("exp(a/9)", "lognormal"), ("a", "gaussian")])
+def test_a_fit_by_least_squares_is_the_likelihoods_own_optimum(left, family, offset, rng):
+    rows = gaussian_rows(rng)[0].assign(b=lambda rows: rows.b + offset, w=rng.uniform(0.5, 3, 200))
+    fit = ls.fit(f"{left} ~ x", rows, family, weights="w")
+    found = fit.model.training.setup.objective.evaluate(fit.model.training.point, 2)
+    covariance = np.linalg.inv(found.hessian)
+    if family == "gaussian":
+        covariance[:2, :2] *= rows.w.sum() / (rows.w.sum() - 2)
+    assert fit.log_likelihood == pytest.approx(-found.value, rel=1e-10)
+    assert found.gradient @ covariance @ found.gradient < 1e-12
+    assert_allclose(fit.model.uncertainty.covariance, covariance, rtol=1e-6, atol=1e-10)

@@ -27,12 +27,7 @@ class Sample:
     options: dict
 
     def fit(self):
-        if self.y.ndim == 1:
-            fit = ls.fit_arrays(self.X, self.y, self.family, **self.options)
-        else:
-            responses = {f"y{k}": values for k, values in enumerate(self.y.T)}
-            columns = {f"x{k}": values for k, values in enumerate(self.X.T)}
-            fit = ls.fit(f"{' + '.join(responses)} ~ {TERMS}", responses | columns, self.family)
+        fit = ls.fit_arrays(self.X, self.y, self.family, **self.options)
         fit.std_errors()
         return fit
 

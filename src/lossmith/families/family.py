@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import sympy
 
@@ -13,6 +14,8 @@ from lossmith.algebra.parser import parse
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.records import record
+
+F = TypeVar("F", bound="Family")
 
 # The probability in a quantile's closed form.
 PROBABILITY = sympy.Symbol("probability", positive=True)
@@ -193,6 +196,12 @@ class Declared(Family):
 
     def __repr__(self) -> str:
         return f"<family {self.name}({', '.join(p.name for p in self.parameters)})>"
+
+
+@functools.lru_cache(maxsize=256)
+def shared(family: F) -> F:
+    """One object for all equal families, so that what it works out is worked out once."""
+    return family
 
 
 def parameter(

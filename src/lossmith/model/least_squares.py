@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from lossmith.arrays import Array, Sparse
-from lossmith.hypotheses.designs.design import normal_equations
+from lossmith.hypotheses.designs.design import Design, normal_equations
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
 from lossmith.model.setup import Setup
@@ -21,6 +23,8 @@ from lossmith.solvers.elimination import factorised
 _EPS = float(np.finfo(float).eps)
 # Doubled precision costs some thirty NumPy operations a cell, so it is kept for tables that can afford it.
 _EXACT_CELLS = 500_000
+# A column of which the earlier ones leave this share of the squares keeps eleven digits in a cross product.
+_LEAST_PIVOT = 1e-5
 
 Target = Callable[[Batch], Array]
 
@@ -33,6 +37,10 @@ class Regression:
     squares: float
     gram: Array
     curvature: Curvature
+
+    @cached_property
+    def inverse(self) -> Array:
+        return self.curvature.inverse()
 
     @property
     def magnitude(self) -> float:
@@ -67,12 +75,42 @@ def regress(objective: LikelihoodObjective, slot: int, target: Target, start: Ar
     return Regression(point, squares, gram, curvature)
 
 
+def regress_all(setup: Setup, target: Target) -> Regression:
+    """Regress on the first predictor's design, reading many rows only once."""
+    slot, objective = setup.hypothesis.used[0], setup.objective
+    has_start = objective.loss.compiled and setup.pilot is not objective
+    return regress(objective, slot, target, regress(setup.pilot, slot, target).point if has_start else None)
+
+
+def regress_jointly(
+    objective: LikelihoodObjective, slot: int, targets: Callable[[Batch], Sequence[Array]]
+) -> tuple[Array, Array, Array] | None:
+    """A line of coefficients for each target, the inverse of X' W X, and Cholesky's factor of the residuals' covariance.
+
+    All come from one cross product of design and targets, or none does if that would lose digits.
+    """
+
+    def cross(batch: Batch) -> Any:
+        design, columns = batch.designs[slot], np.array(targets(batch)).T
+        places = np.concatenate([design.columns, design.width + np.arange(columns.shape[1])])
+        joined = Design((*design.blocks, columns), places, batch.rows)
+        return normal_equations(joined, batch.weights, None, None, gram=True, compiled=objective.loss.compiled)[2]
+
+    with np.errstate(all="ignore"):
+        whole, size = objective.batches.total(cross), objective.batches.first.designs[slot].size
+        if not (np.isfinite(whole).all() and Curvature(whole).smallest_pivot > _LEAST_PIVOT):
+            return None
+    inverse = Curvature(whole[:size, :size]).inverse()
+    root = scipy.linalg.lapack.dpotrf(whole, lower=True)[0][size:, size:]
+    return whole[size:, :size] @ inverse, inverse, root / math.sqrt(objective.weight)
+
+
 @dataclass(frozen=True)
 class LeastSquares:
-    """`values` are the coefficients of the encoder's own columns. An `exact` fit leaves only rounding."""
+    """`values` are the coefficients of the encoder's own columns, if refined. An `exact` fit leaves only rounding."""
 
     regression: Regression
-    values: Array
+    values: Array | None
     squares: float
     exact: bool
 
@@ -80,17 +118,15 @@ class LeastSquares:
 def solve(setup: Setup) -> LeastSquares:
     """Least squares for the first predictor on all rows, as accurately as the data allow."""
     slot, objective = setup.hypothesis.used[0], setup.objective
-    start = None if setup.pilot is objective else regress(setup.pilot, slot, response).point
-    found = regress(objective, slot, response, start)
-    basis = setup.bases[slot]
-    values, squares, magnitude = basis.expand(found.point), found.squares, found.magnitude
+    found, basis = regress_all(setup, response), setup.bases[slot]
+    values, squares, magnitude = None, found.squares, found.magnitude
     if len(basis.replaced):
         norms = setup.problem.batches.total(lambda batch: _squared_norms(batch, slot, objective.loss.compiled))
-        magnitude = float(np.abs(values) @ np.sqrt(norms))
+        magnitude = float(np.abs(basis.expand(found.point)) @ np.sqrt(norms))
     errors = _EPS * (magnitude + math.sqrt(squares)) * np.sqrt(found.curvature.variances())
     doubtful = len(basis.replaced) or (errors > 1e-12 * np.abs(found.point)).any() or squares < (1e-5 * magnitude) ** 2
     if doubtful and objective.rows * basis.size <= _EXACT_CELLS:
-        values, squares = _refined(setup, slot, found, values)
+        values, squares = _refined(setup, slot, found, basis.expand(found.point))
     return LeastSquares(found, values, squares, math.sqrt(squares) <= _EPS * magnitude)
 
 

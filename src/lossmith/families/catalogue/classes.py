@@ -8,7 +8,7 @@ import sympy
 
 from lossmith.algebra.symbolic import FUNCTIONS
 from lossmith.errors import InputError
-from lossmith.families.family import Family, Parameter, declare, parameter
+from lossmith.families.family import Family, Parameter, declare, parameter, shared
 from lossmith.records import record
 
 ALIASES = {"binary": "bernoulli", "multinomial": "categorical", "proportional_odds": "ordinal"}
@@ -51,7 +51,7 @@ class Categorical(Family):
         return sympy.Add(*chosen) - FUNCTIONS["logsumexp"](0, *scores)
 
     def adapted(self, outcomes: tuple[str, ...]) -> Family:
-        return Categorical(_few(outcomes))
+        return shared(Categorical(_few(outcomes)))
 
 
 @record("ordinal_family")
@@ -93,7 +93,7 @@ class Ordinal(Family):
         return sympy.Add(*inner) - when(y > 0, softplus(low - mu)) - when(y <= len(widths), softplus(mu - high))
 
     def adapted(self, outcomes: tuple[str, ...]) -> Family:
-        return Ordinal(_few(outcomes))
+        return shared(Ordinal(_few(outcomes)))
 
 
 def _few(classes: tuple[str, ...]) -> tuple[str, ...]:

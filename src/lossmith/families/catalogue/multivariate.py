@@ -13,7 +13,7 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.catalogue.bounded import beta
 from lossmith.families.catalogue.real import gaussian
-from lossmith.families.family import Family, Parameter, Requirement
+from lossmith.families.family import Family, Parameter, Requirement, shared
 from lossmith.families.numerics.members import Members
 from lossmith.records import record
 
@@ -39,7 +39,7 @@ class Multivariate(Family):
                 f"The {self.name} family takes from 2 to {MAX_RESPONSES} different responses, as in 'a + b ~ x', "
                 f"and the formula gives {len(outcomes)}."
             )
-        return type(self)(outcomes)  # type: ignore[call-arg]
+        return shared(type(self)(outcomes))  # type: ignore[call-arg]
 
     def marginal(self, members: Members, response: int) -> Members:
         """The distribution of one response alone."""
@@ -92,6 +92,11 @@ class MultivariateGaussian(Multivariate):
             left[later] -= phi * residuals[earlier]
         parts = zip(left, self._symbols("sigma"), strict=True)
         return sympy.Add(*(-sympy.log(2 * sympy.pi) / 2 - sympy.log(s) - (r / s) ** 2 / 2 for r, s in parts))
+
+    def from_root(self, root: Array) -> tuple[Array, list[float]]:
+        """The values of `sigma` and of `phi`, from a lower triangle whose square is the covariance."""
+        slopes = -root.diagonal()[:, None] * np.linalg.inv(root)
+        return np.abs(root.diagonal()), [slopes[pair] for pair in self.pairs]
 
     def _loadings(self, members: Members) -> Array:
         """The lower triangle that turns independent standard normals into the residuals."""

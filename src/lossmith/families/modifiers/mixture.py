@@ -16,7 +16,7 @@ from lossmith.algebra.emit import evaluate
 from lossmith.algebra.symbolic import FUNCTIONS
 from lossmith.arrays import Array
 from lossmith.errors import InputError
-from lossmith.families.family import Family, Known, Parameter, Requirement
+from lossmith.families.family import Family, Known, Parameter, Requirement, shared
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.modifiers.recorded import Censored, Truncated, underlying
 from lossmith.families.numerics import laws
@@ -102,7 +102,7 @@ class Mixture(Family):
         return slice(k * count, (k + 1) * count)
 
     def adapted(self, outcomes: tuple[str, ...]) -> Family:
-        return dataclasses.replace(self, component=self.component.adapted(outcomes))
+        return shared(dataclasses.replace(self, component=self.component.adapted(outcomes)))
 
     @cached_property
     def _odds(self) -> list[sympy.Expr]:

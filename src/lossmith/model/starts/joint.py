@@ -9,7 +9,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError
 from lossmith.families.catalogue.multivariate import Dirichlet, MultivariateGaussian
-from lossmith.model.least_squares import Target, regress
+from lossmith.model.least_squares import Target, regress, regress_jointly
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
 
@@ -21,18 +21,23 @@ def joint_start(objective: LikelihoodObjective) -> Array:
     family, hypothesis = objective.loss.likelihood.family, objective.loss.hypothesis
     first = [k for k, p in enumerate(family.parameters) if p.option == "mu"]
     targets: list[Target] = [functools.partial(_linked_response, objective, k) for k in first]
-    point = np.zeros(objective.size)
-    for k, target in zip(first, targets, strict=True):
-        if k in hypothesis.used:
-            point[hypothesis.spans[k]] = regress(objective, hypothesis.used[k], target).point
-    # The triangle of a QR factorisation keeps digits that the covariance itself would square away.
-    triangles = objective.batches.total(functools.partial(_triangle, objective, point, targets))
-    root = _upper(np.vstack([np.zeros((len(first), len(first))), *triangles])).T
-    root /= np.sqrt(objective.weight)
+    point, slots = np.zeros(objective.size), {hypothesis.slots[k] for k in first}
+    is_plain = isinstance(family, Dirichlet) or {objective.loss.likelihood.link_names[k] for k in first} == {"identity"}
+    found = None
+    if is_plain and len(slots) == 1 and 0 in hypothesis.used:
+        found = regress_jointly(objective, hypothesis.used[0], lambda batch: [target(batch) for target in targets])
+    if found:
+        point[: found[0].size], root = found[0].ravel(), found[2]
+    else:
+        for k, target in zip(first, targets, strict=True):
+            if k in hypothesis.used:
+                point[hypothesis.spans[k]] = regress(objective, hypothesis.used[k], target).point
+        # The triangle of a QR factorisation keeps digits that the covariance itself would square away.
+        triangles = objective.batches.total(functools.partial(_triangle, objective, point, targets))
+        root = _upper(np.vstack([np.zeros((len(first), len(first))), *triangles])).T / np.sqrt(objective.weight)
     if isinstance(family, MultivariateGaussian):
         _refuse_exact_relation(objective, family, root)
-        slopes = np.eye(len(root)) - np.diag(root.diagonal()) @ np.linalg.inv(root)
-        values = [*np.abs(root.diagonal()), *(slopes[pair] for pair in family.pairs)]
+        values = list(np.concatenate(family.from_root(root)))
     else:
         # The log of a ratio of shares with means near 1 / n has a variance near 2 n / precision.
         values = [np.clip(1 + 2 * len(family.responses) * len(root) / (root**2).sum(), 1.5, 1e12) ** -0.5]

@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from threading import get_ident
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lossmith.arrays import Array
+from lossmith.families.likelihood import LARGEST_LOG
 from lossmith.families.modifiers.mixture import component_likelihood, mixture_in
-from lossmith.hypotheses.linear import LinearSweep
-from lossmith.kernels.kernel import Kernel, Sheet
+from lossmith.hypotheses.designs.design import Design
+from lossmith.kernels.kernel import NUMPY_CHUNK_ROWS
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
-from lossmith.tables.batches import add
-from lossmith.threads import over_spans
+from lossmith.tables.batches import Batches, add
+from lossmith.threads import chunks, over_spans
 
 _THREADED_FROM_ROWS = 30_000
+_CHUNK_CELLS = 1_000_000
 
 
 def component_loss(loss: RowLoss) -> RowLoss:
@@ -58,50 +63,48 @@ class MixtureLoss(RowLoss):
 
     def sums(self, point: Array, order: int, batch: Batch) -> tuple[float, Array, Array]:
         def over(span: slice) -> tuple[float, Array, Array]:
-            totals = _Totals(self, point, order, batch)
-            with np.errstate(all="ignore"):
-                for chunk in self._chunks(totals.kernel, totals.sweeps, point, batch, span):
-                    totals.add(*chunk)
-            return totals.result()
+            sweep = _Sweep(self, order, batch)
+            return sweep.sums(point, (_Piece.of(batch, rows) for rows in chunks(span, sweep.rows)))
 
         return functools.reduce(add, over_spans(over, batch.rows, batch.rows >= _THREADED_FROM_ROWS))
 
+    def passes(self, batches: Batches[Batch], order: int) -> Callable[[Array], tuple[float, Array, Array]]:
+        batch = batches.first
+        if not 0 < batch.rows == batches.rows <= NUMPY_CHUNK_ROWS or not all(d.is_small for d in batch.designs):
+            return super().passes(batches, order)
+        # A search makes hundreds of passes over the same few rows, so each thread keeps its working space.
+        sweep_of = functools.cache(lambda _: _Sweep(self, order, batch))
+        pieces = [_Piece.of(batch, rows) for rows in chunks(slice(0, batch.rows), sweep_of(get_ident()).rows)]
+        return lambda point: sweep_of(get_ident()).sums(point, pieces)
+
+    @np.errstate(all="ignore")
     def posterior(self, point: Array, batch: Batch) -> tuple[Array, Array]:
         """A line per component: each row's membership, and its loss under that component alone."""
-        totals = _Totals(self, point, 0, batch)
-        membership, losses = np.empty((2, self.count, batch.rows))
-        with np.errstate(all="ignore"):
-            for rows, sheets, log_odds in self._chunks(
-                totals.kernel, totals.sweeps, point, batch, slice(0, batch.rows)
-            ):
-                losses[:, rows] = _losses(sheets, rows)
-                membership[:, rows] = _softmax(log_odds - losses[:, rows])[0]
+        sweep, (membership, losses) = _Sweep(self, 0, batch), np.empty((2, self.count, batch.rows))
+        for rows in chunks(slice(0, batch.rows), sweep.rows):
+            losses[:, rows], log_odds = sweep.run(point, _Piece.of(batch, rows))
+            membership[:, rows] = _softmax(log_odds - losses[:, rows])[0]
         return membership, losses
 
-    def _chunks(
-        self, kernel: Kernel, sweeps: list[LinearSweep], point: Array, batch: Batch, span: slice
-    ) -> Iterator[tuple[slice, list[Sheet], Array]]:
-        """For each chunk of rows, every component's unweighted sheet and log-odds."""
-        unweighted, slot = dataclasses.replace(batch, weights=None), self.hypothesis.slots[-1]
-        coefficients = self.split(point)[1]
-        for found in zip(*(self.component.sheets(kernel, sweep, unweighted, span) for sweep in sweeps), strict=True):
-            rows = found[0][0]
-            if slot is None:
-                log_odds = np.log(np.array(self.held[1 - self.count :], dtype=float))[:, None]
-            else:
-                log_odds = coefficients @ _columns(batch, slot, rows)
-            yield rows, [sheet for _, sheet in found], np.vstack([np.zeros(log_odds.shape[1]), log_odds])
 
+class _Piece(NamedTuple):
+    """A chunk of rows. Each design has a line per column, with one cell where all rows are alike."""
 
-def _columns(batch: Batch, slot: int, rows: slice) -> Array:
-    """A line per column of a design, with one cell where all rows are alike."""
-    design = batch.designs[slot]
-    return np.ones((design.size, 1)) if design.is_constant else design.take(np.arange(rows.start, rows.stop)).dense().T
+    data: list[Array]
+    weights: Array
+    offset: Array | None
+    designs: list[Array]
 
+    @staticmethod
+    def of(batch: Batch, rows: slice) -> _Piece:
+        def lines(design: Design) -> Array:
+            if design.is_constant:
+                return np.ones((design.size, 1))
+            return design.lines[:, rows] if design.is_small else design.take(np.arange(rows.start, rows.stop)).lines
 
-def _losses(sheets: list[Sheet], rows: slice) -> Array:
-    # A row outside one component's support can still belong to another.
-    return np.fmin([sheet.loss[: rows.stop - rows.start] for sheet in sheets], np.inf)
+        weights = np.ones(rows.stop - rows.start) if batch.weights is None else batch.weights[rows]
+        offset = None if batch.offset is None else batch.offset[rows]
+        return _Piece([values[rows] for values in batch.data], weights, offset, [*map(lines, batch.designs)])
 
 
 def _softmax(logs: Array) -> tuple[Array, Array]:
@@ -113,75 +116,125 @@ def _softmax(logs: Array) -> tuple[Array, Array]:
     return shares, largest + np.log(total)
 
 
-class _Totals:
-    """One thread's running sums. While it works, every component has odds, the first included."""
+class _Sweep:
+    """One thread's working space. While it works, every component has odds, the first included."""
 
-    def __init__(self, loss: MixtureLoss, point: Array, order: int, batch: Batch) -> None:
-        component, (own, odds) = loss.component, loss.split(point)
-        self.loss, self.order, self.batch, self.kernel = loss, order, batch, component.kernel(batch, order)
-        self.sweeps = [
-            component.hypothesis.sweep(each, batch.designs, self.kernel.pairs, loss.compiled) for each in own
-        ]
-        self.own, self.block = own.shape[1], own.shape[1] + odds.shape[1]
-        self.value, self.gradient = 0.0, np.zeros((loss.count, self.block))
-        self.hessian = np.zeros((loss.count, self.block, loss.count, self.block) if order == 2 else ())
+    def __init__(self, loss: MixtureLoss, order: int, batch: Batch) -> None:
+        hypothesis, self.odds_slot = loss.component.hypothesis, loss.hypothesis.slots[-1]
+        self.loss, self.order, self.kernel = loss, order, loss.component.kernel(batch, order)
+        self.spans, self.slots, self.own = hypothesis.spans, hypothesis.used, hypothesis.size
+        self.block = self.own + (0 if self.odds_slot is None else batch.designs[self.odds_slot].size)
+        self.rows = max(min(batch.rows, NUMPY_CHUNK_ROWS, _CHUNK_CELLS // (loss.count * self.block + 1)), 1)
+        self.sheets = [self.kernel.sheet(self.rows) for _ in range(loss.count)]
+        self.slopes = np.empty((loss.count, self.block, self.rows if order == 2 else 0))
+        # Where both predictors have an intercept alone, one product sums the lines of all such pairs.
+        alone = {k for k, slot in self.slots.items() if batch.designs[slot].is_constant and batch.designs[slot].size == 1}
+        simple = [(j, self.spans[a].start, self.spans[b].start) for j, (a, b) in enumerate(self.kernel.pairs) if {a, b} <= alone]
+        self.simple = np.array(simple, dtype=int).reshape(-1, 3).T
+        self.others = [(j, a, b) for j, (a, b) in enumerate(self.kernel.pairs) if not {a, b} <= alone]
+        places = np.arange(loss.count * self.block).reshape(loss.count, self.block)
+        self.kept = np.concatenate([places[:, : self.own].ravel(), places[1:, self.own :].ravel()])
 
-    def add(self, rows: slice, sheets: list[Sheet], log_odds: Array) -> None:
-        size, slot = rows.stop - rows.start, self.loss.hypothesis.slots[-1]
-        weights = np.ones(size) if self.batch.weights is None else self.batch.weights[rows]
-        (membership, joint), (shares, normaliser) = _softmax(log_odds - _losses(sheets, rows)), _softmax(log_odds)
-        self.value += float(weights @ (normaliser - joint))
-        if not self.order:
-            return
-        counted = membership * weights
-        odds_columns = np.zeros((0, 1)) if slot is None else _columns(self.batch, slot, rows)
-        self.gradient[:, self.own :] += (shares * weights - counted) @ _widened(odds_columns, size).T
-        for sheet, share in zip(sheets, membership, strict=True):
-            if not share.all():  # where a component has no part in a row, its derivatives may not be finite
-                sheet.gradient[:, :size][:, share == 0] = sheet.hessian[:, :size][:, share == 0] = 0
+    def run(self, point: Array, piece: _Piece) -> tuple[Array, Array]:
+        """Fill each component's sheet, without weights, and give their losses and log-odds."""
+        component, (own, odds), size = self.loss.component, self.loss.split(point), len(piece.weights)
+        predictors: list[Any] = [np.full((len(own), 1), value) if value is not None else None for value in component.held]
+        for k, span in self.spans.items():
+            predictors[k] = own[:, span] @ piece.designs[self.slots[k]]
+        if piece.offset is not None:
+            predictors[0] = predictors[0] + piece.offset
+        for k in component.likelihood.capped:
+            predictors[k] = predictors[k] if self.kernel.constant[k] else predictors[k].clip(-LARGEST_LOG, LARGEST_LOG)
+        for c, sheet in enumerate(self.sheets):
+            for line, values in zip(sheet.data, piece.data, strict=True):
+                line[:size] = values
+            for line, values in zip(sheet.predictors, predictors, strict=True):
+                line[: values.shape[1]] = values[c]
+            self.kernel.run(sheet, size)
+        if self.odds_slot is None:
+            log_odds = np.log(np.array(self.loss.held[1 - len(own) :], dtype=float))[:, None]
+        else:
+            log_odds = odds @ piece.designs[self.odds_slot]
+        # A row outside one component's support can still belong to another.
+        losses = np.fmin([sheet.loss[:size] for sheet in self.sheets], np.inf)
+        return losses, np.concatenate([np.zeros((1, log_odds.shape[1])), log_odds])
+
+    @np.errstate(all="ignore")
+    def sums(self, point: Array, pieces: Iterable[_Piece]) -> tuple[float, Array, Array]:
+        value, gradient = 0.0, np.zeros((self.loss.count, self.block))
+        hessian = np.zeros(gradient.shape * 2 if self.order == 2 else 0)
+        for piece in pieces:
+            losses, log_odds = self.run(point, piece)
+            (membership, joint), (shares, normaliser) = _softmax(log_odds - losses), _softmax(log_odds)
+            value += float(piece.weights @ (normaliser - joint))
+            if not self.order:
+                continue
+            found = self._derivatives(piece, membership, shares)
+            if not math.isfinite(found[0].sum() + found[1].sum()):
+                # Where a component has no part in a row, its derivatives need not be finite.
+                for sheet, absent in zip(self.sheets, membership == 0, strict=True):
+                    sheet.gradient[:, np.flatnonzero(absent)] = sheet.hessian[:, np.flatnonzero(absent)] = 0
+                found = self._derivatives(piece, membership, shares)
+            gradient += found[0]
+            hessian += found[1]
         if self.order == 2:
-            self._add_covariance(rows, sheets, membership, weights, odds_columns)
-            self._add_odds_curvature(shares, weights, odds_columns)
-        for sweep, sheet, count in zip(self.sweeps, sheets, counted, strict=True):
-            sweep.backward(rows, sheet.gradient[:, :size] * count, sheet.hessian[:, :size] * count)
+            hessian = hessian.reshape(gradient.size, -1)[self.kept][:, self.kept]
+        return value, gradient.ravel()[self.kept] if self.order else np.zeros(0), hessian
 
-    def _add_covariance(self, rows: slice, sheets: list[Sheet], membership: Array, weights: Array, odds: Array) -> None:
-        hypothesis, size = self.loss.component.hypothesis, len(weights)
-        columns = {slot: _columns(self.batch, slot, rows) for slot in set(hypothesis.used.values())}
-        slopes = np.empty((len(sheets), self.block, size))
+    def _derivatives(self, piece: _Piece, membership: Array, shares: Array) -> tuple[Array, Array]:
+        size, counted = len(piece.weights), membership * piece.weights
+        odds = np.zeros((0, 1)) if self.odds_slot is None else piece.designs[self.odds_slot]
+        gradient = np.empty((len(counted), self.block))
+        gradient[:, self.own :] = _summed(shares * piece.weights - counted, odds)
+        for line, sheet, count in zip(gradient, self.sheets, counted, strict=True):
+            totals = sheet.gradient[:, :size] @ count
+            for j, (k, span) in enumerate(self.spans.items()):
+                design = piece.designs[self.slots[k]]
+                line[span] = totals[j] if design.shape[1] == 1 < size else design @ (sheet.gradient[j, :size] * count)
+        if self.order < 2:
+            return gradient, np.zeros(0)
+        hessian = self._covariance(piece, membership, odds)
+        hessian[:, self.own :, :, self.own :] += _odds_curvature(shares, piece.weights, odds)
+        for c, count in enumerate(counted):
+            hessian[c, : self.own, c, : self.own] += self._mean_hessian(piece, self.sheets[c].hessian[:, :size], count)
+        return gradient, hessian
+
+    def _mean_hessian(self, piece: _Piece, bends: Array, counted: Array) -> Array:
+        hessian, (lines, left, right) = np.zeros((self.own, self.own)), self.simple
+        hessian[left, right] = hessian[right, left] = (bends @ counted)[lines]
+        for j, a, b in self.others:
+            block = _summed(piece.designs[self.slots[b]] * (bends[j] * counted), piece.designs[self.slots[a]])
+            hessian[self.spans[b], self.spans[a]], hessian[self.spans[a], self.spans[b]] = block, block.T
+        return hessian
+
+    def _covariance(self, piece: _Piece, membership: Array, odds: Array) -> Array:
+        """Minus the covariance of u."""
+        size, weights = len(piece.weights), piece.weights
+        slopes, own = self.slopes[:, :, :size], []
         slopes[:, self.own :] = -odds
-        for lines, sheet in zip(slopes, sheets, strict=True):
-            for (k, span), gradient in zip(hypothesis.spans.items(), sheet.gradient, strict=True):
-                np.multiply(columns[hypothesis.used[k]], gradient[:size], out=lines[span])
-        scaled = (slopes * (membership * np.sqrt(weights))[:, None]).reshape(-1, size)
-        products = (scaled @ scaled.T).reshape(self.hessian.shape)
-        for k, (lines, share) in enumerate(zip(slopes, membership, strict=True)):
+        for lines, sheet, share in zip(slopes, self.sheets, membership, strict=True):
+            for (k, span), gradient in zip(self.spans.items(), sheet.gradient, strict=True):
+                np.multiply(piece.designs[self.slots[k]], gradient[:size], out=lines[span])
             # In one piece, since r - r^2 cancels where a row surely belongs to one component.
-            products[k, :, k] = (lines * (weights * share * (share - 1))) @ lines.T
-        self.hessian += products
-
-    def _add_odds_curvature(self, shares: Array, weights: Array, odds: Array) -> None:
-        if odds.shape[1] == 1:
-            weights = weights.sum(keepdims=True)
-        spread = (shares[:, None] * odds).reshape(-1, len(weights))
-        curvature = -((spread * weights) @ spread.T).reshape(len(shares), len(odds), len(shares), len(odds))
-        for k, share in enumerate(shares):
-            curvature[k, :, k] += (odds * (weights * share)) @ odds.T
-        self.hessian[:, self.own :, :, self.own :] += curvature
-
-    def result(self) -> tuple[float, Array, Array]:
-        places = np.arange(self.gradient.size).reshape(self.gradient.shape)
-        kept = np.concatenate([places[:, : self.own].ravel(), places[1:, self.own :].ravel()])
-        gradient = hessian = np.zeros(0)
-        if self.order >= 1:
-            self.gradient[:, : self.own] = [sweep.gradient() for sweep in self.sweeps]
-            gradient = self.gradient.ravel()[kept]
-        if self.order == 2:
-            for k, sweep in enumerate(self.sweeps):
-                self.hessian[k, : self.own, k, : self.own] += sweep.hessian()
-            hessian = self.hessian.reshape(places.size, places.size)[np.ix_(kept, kept)]
-        return self.value, gradient, hessian
+            own.append((lines * (weights * share * (share - 1))) @ lines.T)
+            lines *= share * np.sqrt(weights)
+        scaled = slopes.reshape(-1, size)
+        products = (scaled @ scaled.T).reshape(slopes.shape[:2] * 2)
+        for c, block in enumerate(own):
+            products[c, :, c] = block
+        return products
 
 
-def _widened(columns: Array, size: int) -> Array:
-    return columns if columns.shape[1] == size else np.repeat(columns, size, axis=1)
+def _summed(lines: Array, design: Array) -> Array:
+    """The sums over rows of each line times each column of a design."""
+    return lines.sum(axis=1, keepdims=True) * design.T if design.shape[1] == 1 else lines @ design.T
+
+
+def _odds_curvature(shares: Array, weights: Array, odds: Array) -> Array:
+    if odds.shape[1] == 1:
+        weights = weights.sum(keepdims=True)
+    spread = (shares[:, None] * odds).reshape(-1, len(weights))
+    curvature = -((spread * weights) @ spread.T).reshape(len(shares), len(odds), len(shares), len(odds))
+    for k, share in enumerate(shares):
+        curvature[k, :, k] += (odds * (weights * share)) @ odds.T
+    return curvature

@@ -100,8 +100,15 @@ GAMLSS = [
 WITNESSED_ALONE = {"categorical", "huber", "ordinal", "tweedie", "von_mises"}
 
 
-def test_every_family_has_a_witness_and_says_when_to_use_it():
-    assert set(SINGLE) <= {case[0] for case in SCIPY + GAMLSS} | WITNESSED_ALONE
+@pytest.fixture(scope="module")
+def documented(root):
+    """The lines of the manual's catalogue, by family. A new family needs none until it is released."""
+    text = (root / "docs" / "families.md").read_text().partition("## The catalogue")[2].partition("\n## ")[0]
+    return {line.split("`")[1]: line for line in text.splitlines() if line.startswith("| `")}
+
+
+def test_every_documented_family_has_a_witness_and_says_when_to_use_it(documented):
+    assert set(SINGLE) & set(documented) <= {case[0] for case in SCIPY + GAMLSS} | WITNESSED_ALONE
     assert all(family.about for family in registered_families())
 
 
@@ -203,8 +210,17 @@ def test_aliases_and_letter_case(given, name):
     assert family_named(given).name == name
 
 
-def test_the_manual_lists_the_registry(root):
-    assert markdown_table() in (root / "docs" / "families.md").read_text(), "Paste in listing.markdown_table()."
+@pytest.mark.parametrize(
+    ("given", "advice"), [("logit", "'bernoulli'"), ("NBI", "'negative_binomial'"), ("Cox", "event")]
+)
+def test_a_name_from_another_package_points_the_way(given, advice):
+    with pytest.raises(ls.InputError, match=advice):
+        family_named(given)
+
+
+def test_the_manual_describes_families_as_the_registry_does(documented):
+    assert {case[0] for case in SCIPY} | WITNESSED_ALONE <= set(documented)
+    assert set(documented.values()) <= set(markdown_table().splitlines()), "Paste in listing.markdown_table()."
 
 
 @pytest.fixture(scope="module")
@@ -240,6 +256,28 @@ def test_the_limits_of_tweedie_and_the_skew_normal_are_named(rng):
     with pytest.warns(ls.LossmithWarning, match="nu goes to infinity"):
         fit = ls.fit("y ~ 1", table, "skew_normal")
     assert_allclose(fit.log_likelihood, stats.halfnorm(*stats.halfnorm.fit(table["y"])).logpdf(table["y"]).sum(), 1e-8)
+
+
+@pytest.mark.parametrize("spread", [1e-7, 1e-9])
+def test_a_gamma_of_next_to_no_spread_is_the_lognormal(spread, rng):
+    x = rng.normal(size=200)
+    table = {"x": x, "y": np.exp(1 + 0.3 * x + spread * rng.normal(size=200))}
+    assert_allclose(
+        *(ls.fit("y ~ x", table, name).log_likelihood for name in ("gamma", "lognormal")), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", ["logistic", "binomial"])
+def test_yes_or_no_under_a_family_that_sounds_right_is_sent_to_bernoulli(name):
+    with pytest.raises(ls.InputError, match="bernoulli"):
+        ls.fit("y ~ x", {"y": [0, 1, 0, 1, 1], "x": [1, 2, 3, 4, 5]}, name)
+
+
+def test_an_edge_of_the_support_that_would_rest_on_a_row_is_named(rng):
+    parameters = {"mu": "real", "sigma": "positive"}
+    shifted = ls.family_from_log_density("where(y >= mu, -log(sigma) - (y - mu)/sigma, -inf)", "real", parameters)
+    with pytest.raises(ls.ConvergenceError, match="support moves with 'mu'"):
+        ls.fit("y ~ 1", {"y": 2 + rng.exponential(size=50)}, shifted)
 
 
 def test_a_held_shape_gets_a_start_inside_the_support(rng):

@@ -82,9 +82,10 @@ DOMAINS = {
         Domain("classes", "a class label", 0, math.inf, "identity", closed=True, discrete=True),
     )
 }
+_INTERNAL = ("bound", "one_to_two", "classes")
 
 
 def domain_named(name: str) -> Domain:
     if name not in DOMAINS:
-        raise unknown("domain", name, DOMAINS)
+        raise unknown("domain", name, [each for each in DOMAINS if each not in _INTERNAL])
     return DOMAINS[name]

@@ -12,6 +12,7 @@ from lossmith.algebra.symbolic import FUNCTIONS
 sigmoid, softplus, cexpexp = FUNCTIONS["sigmoid"], FUNCTIONS["softplus"], FUNCTIONS["cexpexp"]
 normal_cdf, stirling = FUNCTIONS["normal_cdf"], FUNCTIONS["stirling"]
 log1p, expm1, log1mexp = FUNCTIONS["log1p"], FUNCTIONS["expm1"], FUNCTIONS["log1mexp"]
+plain = FUNCTIONS["plain"]
 _HALF = sympy.S.Half
 
 
@@ -28,7 +29,8 @@ def _log_minus_ratio(total: sympy.Expr) -> sympy.Expr:
     """log(u) - u + 1, the heart of a deviance, nearly cancels where u is near 1."""
     for term in total.args:
         if isinstance(term, sympy.log) and total == term - term.args[0] + 1:
-            return term - expm1(term)
+            # Left to itself, SymPy would turn expm1(log(u)) back into u - 1, and spread log(u) over the sum.
+            return plain(term) - expm1(plain(term))
     return total
 
 

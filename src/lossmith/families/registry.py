@@ -13,6 +13,22 @@ from lossmith.families.family import Family
 from lossmith.families.modifiers.zeros import WithZeros
 
 _PREFIXES = {"zero_inflated_": False, "zero_adjusted_": True, "hurdle_": True}
+# Names that other packages use, and what to do here.
+_FROM_GAMLSS = {
+    "no": "gaussian", "lo": "logistic", "tf": "student_t", "pe2": "generalized_normal", "sn1": "skew_normal",
+    "st2": "skew_t", "shasho": "sinh_arcsinh", "rg": "gumbel", "exp": "exponential", "ga": "gamma",
+    "ig": "inverse_gaussian", "logno": "lognormal", "wei": "weibull", "gg": "generalized_gamma", "be": "beta",
+    "po": "poisson", "geom": "geometric", "nbi": "negative_binomial", "bi": "binomial", "bb": "beta_binomial",
+    "zinbi": "zero_inflated_negative_binomial", "zap": "hurdle_poisson", "zanbi": "hurdle_negative_binomial",
+    "zaga": "hurdle_gamma",
+}  # fmt: skip
+_POINTERS = {
+    **{code: f"Here it is called {name!r}, with the same parameters." for code, name in _FROM_GAMLSS.items()},
+    **{link: f"Use family='bernoulli' with link={link!r}." for link in ("logit", "probit", "cloglog")},
+    "quasipoisson": "Use 'negative_binomial', or 'poisson' with std_errors('robust').",
+    "quasibinomial": "Use 'beta_binomial', or 'binomial' with std_errors('robust').",
+    "cox": "Lifetimes take a law of their own: 'weibull' with event=... has proportional hazards.",
+}
 
 
 @functools.cache
@@ -54,6 +70,8 @@ def _family_named(name: str) -> Family:
     for prefix, is_hurdle in _PREFIXES.items():
         if key.startswith(prefix) and not key.removeprefix(prefix).startswith(tuple(_PREFIXES)):
             return WithZeros(family_named(key.removeprefix(prefix)), is_hurdle)
+    if key in _POINTERS:
+        raise InputError(f"There is no family {name!r}. {_POINTERS[key]}")
     raise unknown("family", name, families)
 
 

@@ -19,6 +19,16 @@ def switches(family: Family) -> tuple[sympy.Expr, ...]:
     return tuple(each for each in switches_in(family.log_density) if _moves_by_row(family, each))
 
 
+@functools.lru_cache(maxsize=256)
+def edge_parameters(family: Family) -> tuple[str, ...]:
+    """The parameters with which an end of the support moves."""
+    ends = [end for end in map(family.form, ("lowest", "highest")) if end is not None]
+    for choice in family.log_density.atoms(sympy.Piecewise):
+        if any(piece.expr == -sympy.oo for piece in choice.args):
+            ends += [piece.cond for piece in choice.args if _moves_by_row(family, piece.cond)]
+    return tuple(p.name for p in family.parameters if any(end.has(p.symbol) for end in ends))
+
+
 def nested(family: Family, index: int) -> set[int]:
     """The positions of the switches that lie inside one, as z does in abs(z) - 1."""
     inner = switches_in(switches(family)[index])

@@ -11,6 +11,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, SeparationError, listed
 from lossmith.families.family import Family
+from lossmith.families.switches import edge_parameters
 from lossmith.hypotheses.curve import Curved
 from lossmith.model.censored_limits import receding_step
 from lossmith.model.problem import Batch
@@ -94,6 +95,13 @@ def failure(setup: Setup, start: Array, solution: Solution) -> ConvergenceError:
             f"The likelihood is unbounded, or has no maximum within reach: {'; '.join(escaped.values())}. "
             "This happens when some rows are fitted exactly, as with tied responses or a level of one row. "
             f"Simplify the formula for {' or '.join(escaped)}, merge rare levels, or hold it at a number.",
+            last,
+        )
+    if edges := [name for name in edge_parameters(likelihood.family) if name in last]:
+        return ConvergenceError(
+            f"The {likelihood.family.name} fit did not converge. An end of its support moves with {listed(edges)}, and "
+            "the likelihood may be highest with that end on a row, where it has no slope to follow. Hold the threshold "
+            "or the shape at a number, or choose a family whose support is fixed.",
             last,
         )
     leaves = [parameters[k].name for k in likelihood.free if likelihood.feasible.has(likelihood.predictors[k])]

@@ -66,6 +66,7 @@ def fit_problem(problem: Problem) -> Model:
 
 def _fit(problem: Problem, way: str | None) -> Model:
     _refuse_constant_response(problem)
+    _refuse_logistic_for_yes_or_no(problem)
     refuse_one_sided(problem)
     match way:
         case "hypothesis":
@@ -108,6 +109,18 @@ def _refuse_constant_response(problem: Problem) -> None:
                 f"The response {label!r} is {value:g} in every row, so it has no spread to fit and the likelihood "
                 "is unbounded. Check that it is the right column."
             )
+
+
+def _refuse_logistic_for_yes_or_no(problem: Problem) -> None:
+    if problem.family.name == "logistic" and not problem.batches.total(_beyond_zero_and_one):
+        raise InputError(
+            f"The response {problem.inputs.labels[0]!r} is only 0 or 1, and the logistic family is a law for "
+            "measurements. For logistic regression, use family='bernoulli'."
+        )
+
+
+def _beyond_zero_and_one(batch: Batch) -> int:
+    return int(np.count_nonzero((batch.data[0] != 0) & (batch.data[0] != 1)))
 
 
 def _differing(index: int, value: float, batch: Batch) -> int:

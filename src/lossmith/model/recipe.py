@@ -75,7 +75,8 @@ def make_recipe(formula: str, family: str | Family, options: Mapping[str, Any]) 
             raise _unknown_option(family, name, accepted)
     for known in family.known:
         if known.name not in options:
-            raise InputError(f"The {family.name} family needs the option {known.name}: a column or a number.")
+            hint = " The response counts the successes; for yes or no, use bernoulli." * (known.name == "trials")
+            raise InputError(f"The {family.name} family needs the option {known.name}: a column or a number.{hint}")
     settings = {p.option: _setting(p, options[p.option]) for p in family.parameters if p.option and p.option in options}
     if isinstance(settings.get(family.options[0]), str):
         raise InputError(f"The main formula is the one for {family.options[0]}. Give its terms there.")

@@ -13,7 +13,7 @@ from lossmith.model.assembly import model_at
 from lossmith.model.diagnosis import last_iterate
 from lossmith.model.fitted import Model
 from lossmith.model.mixtures.loss import MixtureLoss
-from lossmith.model.mixtures.search import Anchored, Health, Search
+from lossmith.model.mixtures.search import CLOSE, Anchored, Health, Search
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.optimise import optimise
 from lossmith.model.problem import Batch
@@ -58,7 +58,9 @@ def _rivals(search: Search, structured: LikelihoodObjective) -> list[Array]:
         unit = search.whole.weight / search.whole.rows
         healths = [search.health(each.point, search.objective) for each in maxima]
         close = [
-            m for m, h in zip(maxima, healths, strict=True) if h == healths[0] and m.value < maxima[0].value + 8 * unit
+            m
+            for m, h in zip(maxima, healths, strict=True)
+            if h == healths[0] and m.value < maxima[0].value + CLOSE * unit
         ]
         if len(close) > 1:
             larger = structured.sample(25 * search.whole.rows)

@@ -31,6 +31,8 @@ from lossmith.tables.batches import Batches
 _EM_STEPS, _STAGES, _STAGE_STEPS, _ROUGH_TOLERANCE = 3, 25, 4, 1e-3
 # A run is kept while it could catch up with the best within this many stages.
 _PATIENCE = 10
+# Maxima within this of each other are rivals, and the restarts are then made up to this many times over.
+CLOSE, _ROUNDS = 8, 3
 # While searching, kinks are rounded over this share of the rows' typical distance from them.
 _ROUNDING = 0.1
 # By how much a component's log-density at its own rows may exceed that of a single fit: at all, since narrower
@@ -82,10 +84,11 @@ class Search:
         batches = self.whole.batches.batches
         return np.concatenate([np.ones(b.rows) if b.weights is None else b.weights for b in batches])
 
-    def starts(self) -> Iterator[Array]:
+    def starts(self, round_: int = 0) -> Iterator[Array]:
         """One point for each restart that splits the rows in a new way."""
-        seen, random = set(), np.random.default_rng(self.seed)
-        for restart in range(self.family.restarts):
+        seen, restarts = set(), self.family.restarts
+        random = np.random.default_rng([self.seed or 0, round_] if round_ else self.seed)
+        for restart in range(round_ * restarts, (round_ + 1) * restarts):
             labels = self._split(restart, random)
             if (key := _renumbered(labels).tobytes()) not in seen:
                 seen.add(key)
@@ -94,12 +97,21 @@ class Search:
     def maxima(self) -> list[Solution]:
         """The distinct maxima that were reached, the soundest and then the highest first."""
         found: list[tuple[Health, Solution]] = []
-        for start in sorted(self.starts(), key=lambda start: np.fmin(self.objective.evaluate(start, 0).value, np.inf)):
-            best = min((each.value for health, each in found if health is Health.SOUND), default=np.inf)
-            reached = self._climbed(start, best)
-            if reached.succeeded and all(abs(reached.value - each.value) > 0.01 for _, each in found):
-                found.append((self.health(reached.point, self.objective), reached))
-        return [each for _, each in sorted(found, key=lambda pair: (pair[0], pair[1].value))]
+        for round_ in range(_ROUNDS):
+            ends = []
+            for start in sorted(
+                self.starts(round_), key=lambda s: np.fmin(self.objective.evaluate(s, 0).value, np.inf)
+            ):
+                best = min((each.value for health, each in found if health is Health.SOUND), default=np.inf)
+                ends.append(reached := self._climbed(start, best))
+                if reached.succeeded and all(abs(reached.value - each.value) > 0.01 for _, each in found):
+                    found.append((self.health(reached.point, self.objective), reached))
+            found.sort(key=lambda pair: (pair[0], pair[1].value))
+            # Where runs end at different heights that are nearly as good, a higher one may have been missed.
+            gaps = np.array([each.value - found[0][1].value for each in ends] if found else [])
+            if not ((gaps > 0.01) & (gaps < CLOSE * self.whole.weight / self.whole.rows)).any():
+                break
+        return [each for _, each in found]
 
     def _climbed(self, point: Array, best: float) -> Solution:
         """Newton's method in stages, given up if it collapses or, at its pace, is far from catching up with `best`."""

@@ -24,6 +24,7 @@ from lossmith.arrays import Array
 from lossmith.families.family import Family
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.modifiers.recorded import underlying
+from lossmith.families.switches import edge_parameters
 
 _SUMMARIES = ("mean", "sd", "median", "mad", "iqr", "zeros")
 _QUARTERS = np.array([0.25, 0.5, 0.75])
@@ -124,7 +125,7 @@ def constant_predictors(likelihood: Likelihood, held: Sequence[float | None], ro
     stated = [_stated(likelihood, k, rows) if value is None else value for k, value in enumerate(held)]
     open_ = [k for k, value in enumerate(stated) if math.isnan(value)]
     # Only where the support moves with the parameters can sound values rule a row out.
-    if not open_ and family.form("highest") in (None, *family.data_symbols) and family.form("lowest") is None:
+    if not open_ and not edge_parameters(family):
         return stated
     likelihood = Likelihood.shared(family, likelihood.link_names, likelihood.fixed)
     few = _representatives(rows)

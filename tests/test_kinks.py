@@ -231,3 +231,14 @@ def test_rows_that_are_all_near_the_kink_leave_an_empty_sum():
     objective = training.setup.objective
     far = objective.batches.map(lambda batch: dataclasses.replace(batch, weights=np.zeros(batch.rows)))
     assert dataclasses.replace(objective, batches=far).evaluate(training.point, 2).value == 0
+
+
+@pytest.mark.slow
+def test_intervals_for_an_extreme_quantile_keep_their_level(rng):
+    """Without allowance for the few rows in a window, these hold about 87% of the time."""
+    held = []
+    for _ in range(300):
+        x, y = rng.uniform(-2, 2, (100, 1)), rng.exponential(size=100) + np.log(0.1)
+        intervals = ls.fit_arrays(x, y, "quantile", quantile=0.9).coefficient_intervals()["mu"]
+        held += [lower < 0 < upper for lower, upper in intervals.values()]
+    assert 0.915 < np.mean(held) < 0.98

@@ -28,6 +28,8 @@ _WIDEST = 2 / np.log(2)
 # Of the rows that the fit put on a kink, about this share would otherwise have lain outside the window.
 _EXCESS = 0.25
 _INFLUENTIAL = 0.1
+# Set by simulation, so that 95% intervals hold about that often from 60 rows and out to the 98% quantile.
+_FOR_NOISE, _FOR_LEAN, _MOST_DOUBT = 1.5, 4.5, 2.0
 _SAMPLE_ROWS, _EXACT_CELLS = 2_000, 20_000_000
 
 
@@ -70,6 +72,7 @@ class _Window:
     The first half of `directions` gives a row's standard error if the model is right, and the second what that
     would be for noise of unit size. A window is `narrow` times the first, but at most `wide` times their ratio.
     Rows within `touching` of a kink are on it, and the share `placed` of them were put there by the fit.
+    The curvature is divided by `doubt`.
     """
 
     k: int
@@ -79,6 +82,7 @@ class _Window:
     narrow: float = 1.0
     wide: float = 1.0
     placed: float = 1.0
+    doubt: float = 1.0
 
     def scales(self, probe: Probe) -> tuple[Array, Array]:
         squares = probe.squared_moves(self.k, self.directions)
@@ -115,20 +119,38 @@ def _choose_window(
     weights = np.concatenate([probe.weights for probe in probes])
     usable = np.concatenate(apart) & np.isfinite(distances)
     wide = _WIDEST * median(distances[usable], weights[usable]) if usable.any() else _WIDEST
-    losses = [probe.derivatives(1).loss for probe in probes]
+    own = [probe.derivatives(1) for probe in probes]
+
+    @functools.cache
+    def shares(narrow: float) -> Array:
+        """What each row tells of the curvature. Rows on a kink have no say."""
+        found = (
+            _slopes(probe, at.loss, k, np.minimum(narrow * errors, wide * noise))[k] * errors**2 * rows
+            for probe, at, (errors, noise), rows in zip(probes, own, scales, apart, strict=True)
+        )
+        return np.concatenate(list(found))
 
     def standard_errors(narrow: float) -> float:
-        """How many of its true standard errors a window spans. Rows on a kink have no say."""
-        total = 0.0
-        for probe, loss, (errors, noise), rows in zip(probes, losses, scales, apart, strict=True):
-            slope = _slopes(probe, loss, k, np.minimum(narrow * errors, wide * noise))[k]
-            total += float((probe.weights * slope * errors**2) @ rows)
-        return narrow * total * count / weights.sum() / size
+        """How many of its true standard errors a window spans."""
+        return narrow * float(weights @ shares(narrow)) * count / weights.sum() / size
 
     wanted = _WINDOW * (count / size) ** (1 / 6)
     narrow = _solve(standard_errors, wanted, wide, 100 * count)
     placed = _EXCESS * min(1, size / (factor * tied)) if tied else 0
-    return _Window(k, switches, window.directions, window.touching, narrow, wide, placed)
+    scores = np.concatenate([at.gradient[k] * noise for at, (_, noise) in zip(own, scales, strict=True)])
+    doubt = _doubt(shares(narrow)[usable], scores[usable], weights[usable] * (count / weights.sum()))
+    return _Window(k, switches, window.directions, window.touching, narrow, wide, placed, doubt)
+
+
+def _doubt(shares: Array, scores: Array, weights: Array) -> float:
+    """By how much standard errors must grow, for the few rows in a window, so that intervals keep their level.
+
+    A noisy curvature calls for Student's t. In a tail it is worse: an estimate that falls short lies among more rows,
+    and so seems surer. `lean` is (1 - 2 q)^2 for the quantile q.
+    """
+    variance = weights @ shares**2 / (weights @ shares) ** 2
+    lean = 1 - (weights @ np.abs(scores)) ** 2 / (weights.sum() * (weights @ scores**2))
+    return min(1 + float(np.nan_to_num(variance * (_FOR_NOISE + _FOR_LEAN * lean))), _MOST_DOUBT)
 
 
 def _solve(function: Callable[[float], float], wanted: float, guess: float, span: float) -> float:
@@ -191,6 +213,7 @@ def _sums(windows: Sequence[_Window], probe: Probe) -> tuple[Array, Array]:
         if len(rows):
             for b, slope in _slopes(on, loss[rows], k, widest).items():
                 slopes[b][rows] += window.placed * (slope - slopes[b][rows])
+        slopes[k] /= window.doubt
         smoothed |= {(min(k, b), max(k, b)): slopes[b] for b in slopes if b >= k or b not in moving}
     for pair in smoothed.keys() & found.hessian.keys():
         found.hessian[pair][close] = 0

@@ -293,3 +293,12 @@ def test_the_ranking_does_not_depend_on_units(power, seed):
     )
     assert list(scaled.tied.items()) == list(one.tied.items())
     assert list(scaled.difference) == pytest.approx(list(one.difference), abs=1e-7)
+
+
+def test_the_probability_of_extra_zeros_is_tried_with_the_terms_too(rng):
+    x = rng.normal(size=1_500)
+    y = rng.gamma(3, size=len(x)) * (rng.logistic(size=len(x)) < 2 * x)
+    ranking = ls.compare("y ~ x", {"x": x, "y": y}, ["hurdle_gamma"], folds=2)
+    assert ranking.table.index[0] == "hurdle_gamma, modelled nu"
+    assert len(ranking.table) == 3
+    assert len(ls.compare("y ~ x", {"x": x, "y": y}, ["hurdle_gamma"], folds=2, nu="~ x").table) == 2

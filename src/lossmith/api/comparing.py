@@ -91,8 +91,9 @@ def compare(
     """Find which noise the data have: rank families by their cross-validated negative log-likelihood.
 
     Without `families`, those that suit the response are tried. Each is tried with every `formula`, with a constant
-    spread and with one that follows the formula's terms, or the terms that `sigma="~ ..."` gives. A dict among
-    `families` is one exact candidate: arguments of `fit`, and if wanted a `name`.
+    spread and with one that follows the formula's terms, or the terms that `sigma="~ ..."` gives. The probability of
+    extra zeros is tried with those terms too. A dict among `families` is one exact candidate: arguments of `fit`, and
+    if wanted a `name`.
 
     The folds keep rows with the same `group` together, or follow the column `time`, so that only the past predicts
     the future. `level` is that of the intervals whose coverage is given. Other options are those of `fit`.

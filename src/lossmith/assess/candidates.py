@@ -17,6 +17,7 @@ from lossmith.assess.responses import read_response
 from lossmith.errors import InputError, listed, unknown
 from lossmith.families.family import Family
 from lossmith.families.modifiers.recorded import CENSORING
+from lossmith.families.modifiers.zeros import WithZeros
 from lossmith.families.registry import family_named
 from lossmith.hypotheses.formulas.features import Factor, Scalar
 from lossmith.hypotheses.formulas.learning import columns_used, learn
@@ -126,15 +127,17 @@ class _Base:
         return Candidate(str(name or ", ".join([family.name, *details])), family.name, kind, recipe)
 
     def with_each_spread(self, own: Options) -> list[Candidate]:
-        option = _spread_option(family_named(own["family"]))
+        """With a constant spread and a modelled one; and, for extra zeros, with their probability modelled."""
+        family = family_named(own["family"])
+        option = _spread_option(family)
         given = self.options.get(option or "")
         if option is None or not (given is None or _is_formula(given)):
             return [self.exactly(own, "")]
-        constant = self.exactly(own | {option: "~ 1"}, "")
-        terms = terms_of(given, self.available) if given else self._spread_terms()
-        if not any(terms):
-            return [constant]
-        return [constant, self.exactly(own | {option: f"~ {_written(terms)}"}, f"modelled {option}")]
+        plain, terms = own | {option: "~ 1"}, terms_of(given, self.available) if given else self._spread_terms()
+        zeros = family.options[-1] if isinstance(family, WithZeros) else option
+        modelled = dict.fromkeys([option, option if zeros in self.options else zeros]) if any(terms) else {}
+        varied = (self.exactly(plain | {each: f"~ {_written(terms)}"}, f"modelled {each}") for each in modelled)
+        return [self.exactly(plain, ""), *varied]
 
     def _spread_terms(self) -> Terms:
         terms = [term for term in terms_of(_linear(self.formula, self.options, self.table, self.available), ()) if term]

@@ -145,3 +145,28 @@ def test_scores_follow_the_units_of_the_response(power):
     assert scaled.nll == pytest.approx(one.nll + power * np.log(10))
     assert [scaled.crps / one.crps, scaled.rmse / one.rmse] == pytest.approx([10.0**power] * 2, abs=0, rel=1e-6)
     assert scaled.coverage == one.coverage
+
+
+def test_residuals_keep_their_rows_whatever_the_weights(rows):
+    fit, new = ls.fit("y ~ x", rows, sigma="~ x", weights="w"), rows[["x", "y"]].copy()
+    new.loc[3, "y"] = new.loc[5, "x"] = np.nan
+    mu, sigma = fit.distribution(new).parameters.values()
+    np.testing.assert_allclose(fit.residuals(new, kind="response"), new.y - mu)
+    for kind in ("quantile", "pearson"):
+        np.testing.assert_allclose(fit.residuals(new, kind=kind), (new.y - mu) / sigma, atol=1e-9)
+    assert fit.residuals().shape == fit.predict().shape
+    with pytest.raises(ls.InputError, match="pearson"):
+        fit.residuals(kind="pearsons")
+
+
+def test_residuals_of_counts_censored_rows_and_classes(rows):
+    counts = ls.fit_arrays(rows[["x"]], rows.n, "poisson")
+    assert scipy.stats.kstest(counts.residuals(), "norm").pvalue > 0.01
+    np.testing.assert_array_equal(counts.residuals(rows[["x"]], rows.n), counts.residuals())
+    clipped = ls.fit("y ~ x", rows.assign(y=rows.y.clip(0)), censor_below=0)
+    assert scipy.stats.kstest(clipped.residuals(), "norm").pvalue > 0.01
+    np.testing.assert_array_equal(np.isnan(clipped.residuals(kind="response")), rows.y <= 0)
+    classes = ls.fit("w ~ x", rows, "categorical")
+    np.testing.assert_allclose(classes.residuals(kind="response"), np.eye(4)[rows.w] - classes.predict())
+    with pytest.raises(ls.InputError, match="only kind='response'"):
+        classes.residuals()

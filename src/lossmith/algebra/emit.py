@@ -104,13 +104,17 @@ def evaluate(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Arr
     return evaluate_graphs((lower(expression),), values)[0]
 
 
-def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any]) -> list[Array]:
-    """As `evaluate`, for graphs that may share work. `values` are by the labels of their inputs."""
+def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any], out: Array | None = None) -> list[Array]:
+    """As `evaluate`, for graphs that may share work. `values` are by the labels of their inputs.
+
+    The results are the lines of `out`, if that is given.
+    """
     labels, function, is_slow = _function_of(outputs)
     given = list(values.values())
     # The first is several times as fast, and takes no more than 64 arrays.
     shape = np.broadcast(*given).shape if len(given) <= 64 else np.broadcast_shapes(*map(np.shape, given))
-    results, arrays = [np.empty(shape) for _ in outputs], [np.asarray(values[label], dtype=float) for label in labels]
+    results = [np.empty(shape) for _ in outputs] if out is None else list(out)
+    arrays = [np.asarray(values[label], dtype=float) for label in labels]
 
     def fill(span: slice) -> None:
         for rows in chunks(span, _CHUNK_ROWS):

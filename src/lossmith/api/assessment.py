@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from lossmith.api.base import FitBase
+from lossmith.arrays import Array
 from lossmith.assess.forecasts import Forecasts, forecasts
+from lossmith.assess.residuals import residuals
 from lossmith.assess.scores import Scores
 from lossmith.errors import warn
 
@@ -23,6 +25,17 @@ class AssessmentMethods(FitBase):
         `accuracy`. Rows with a missing value are left out, with a warning that counts them.
         """
         return Scores(self._forecasts(test, arrays if y is None else {**arrays, "y": y}), level)
+
+    def residuals(
+        self, new: Any = None, y: Any = None, *, kind: str = "quantile", seed: int | None = 0, **arrays: Any
+    ) -> Array:
+        """A residual for each of the rows `new`, given as to `evaluate`, or else for each row that was fitted.
+
+        "quantile" residuals are standard Gaussian under a right model of any family; those of counts and of censored
+        rows are drawn within their span, by `seed`. "response" is y less its mean, and "pearson" divides that by the
+        standard deviation; both are NaN in a censored row.
+        """
+        return residuals(self.model, self._table(new, arrays if y is None else {**arrays, "y": y}), kind, seed)
 
     @property
     def plot(self) -> Plots:

@@ -165,8 +165,13 @@ def are_repeats(weights: Array) -> bool:
 
 def forecast(model: Model, table: Table) -> Forecast:
     """The model's predictions for the rows of `table` that can be scored. The note counts the others."""
-    inputs, family, (usable, missing) = model.inputs, model.family, scorable(model, table)
-    notes, weights = notes_on(table.rows, missing, usable.rows), inputs.weights(usable)
+    usable, missing = scorable(model, table)
+    return forecast_of_all(model, usable, notes_on(table.rows, missing, usable.rows))
+
+
+def forecast_of_all(model: Model, usable: Table, notes: tuple[str, ...] = ()) -> Forecast:
+    """The same for rows that are all complete, whatever their weights."""
+    inputs, family, weights = model.inputs, model.family, model.inputs.weights(usable)
     # Copies, since scores are worked out on demand and the caller's table may have changed by then.
     data = tuple(map(np.array, (*inputs.response_values(usable, family), *inputs.known_values(usable, family))))
     weights = np.ones(usable.rows) if weights is None else np.array(weights)

@@ -22,6 +22,7 @@ from lossmith.families.numerics import laws
 from lossmith.families.numerics.members import Members
 from lossmith.families.numerics.sampling import draw
 from lossmith.families.numerics.structure import has_atom
+from lossmith.tables.folds import generator
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +166,10 @@ class Distribution:
         """One draw per row or, with `size`, an array of shape (size, rows). Classes come as their labels."""
         if size is not None and not (isinstance(size, int | np.integer) and size >= 0):
             raise InputError(f"size is the number of draws for each row, a whole number; it is {size!r:.60}.")
-        random, shape = np.random.default_rng(seed), () if size is None else (size, self.rows)
+        random, shape = (
+            seed if isinstance(seed, np.random.Generator) else generator(seed),
+            () if size is None else (size, self.rows),
+        )
         width = self._responses if self._responses > 1 else None
         return self._labelled(self._answer(lambda members: draw(members, random), shape=shape, width=width))
 

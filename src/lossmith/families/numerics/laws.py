@@ -16,8 +16,13 @@ import sympy
 from scipy.special import expit, logit, ndtri
 
 from lossmith.algebra.domains import domain_named
+from lossmith.algebra.emit import evaluate_graphs
+from lossmith.algebra.graph import Node
+from lossmith.algebra.primitives import exp
+from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.families.family import PROBABILITY, Declared, Family
+from lossmith.families.likelihood import Likelihood
 from lossmith.families.numerics import walking
 from lossmith.families.numerics.continuous import Axis, Densities
 from lossmith.families.numerics.discrete import Counts, search
@@ -62,8 +67,17 @@ def log_density(members: Members, *y: Array) -> Array:
 
 def class_probabilities(members: Members) -> Array:
     """A column per class."""
-    classes = range(len(members.family.classes))  # type: ignore[attr-defined]
-    return np.exp(np.column_stack([log_density(members, np.asarray(float(k))) for k in classes]))
+    graphs = _class_graphs(members.likelihood)
+    lines = np.empty((len(graphs), members.rows))
+    evaluate_graphs(graphs, members.inputs(), lines)
+    return lines.T
+
+
+@functools.lru_cache(maxsize=64)
+def _class_graphs(likelihood: Likelihood) -> tuple[Node, ...]:
+    family = likelihood.family
+    density, classes = likelihood.composed(family.log_density), range(len(family.classes))  # type: ignore[attr-defined]
+    return tuple(exp(lower(density.xreplace({family.responses[0]: sympy.Integer(k)}))) for k in classes)
 
 
 def _classes_up_to(members: Members, y: Array) -> tuple[Array, Array]:
@@ -166,19 +180,19 @@ def _numerical_quantile(members: Members, level: Array) -> Array:
 
 def _quantile_at_odds(located: Any, log_odds: Array) -> tuple[Array, Array]:
     members, level, rest = located.members, expit(log_odds), expit(-log_odds)
-    lower, upper, zero, is_zero = level, rest, atom(members), np.zeros(members.rows, dtype=bool)
+    below, above, zero, is_zero = level, rest, atom(members), np.zeros(members.rows, dtype=bool)
     if has_atom(members.family):
         negative = probability(members, np.zeros(())) - zero if members.family.domain.lower < 0 else 0.0
         is_negative, is_zero = level < negative, (level >= negative) & (level <= (negative + zero) * (1 + 1e-14))
-        lower = np.where(is_zero, 0.5, (level - zero * ~is_negative) / (1 - zero))
-        upper = np.where(is_zero, 0.5, (rest - zero * is_negative) / (1 - zero))
+        below = np.where(is_zero, 0.5, (level - zero * ~is_negative) / (1 - zero))
+        above = np.where(is_zero, 0.5, (rest - zero * is_negative) / (1 - zero))
     is_stated = isinstance(located, Densities) and members.family.form("cdf") is not None
-    if is_stated and not located.thorough and (np.minimum(lower, upper) > _THIN_TAIL).all():
+    if is_stated and not located.thorough and (np.minimum(below, above) > _THIN_TAIL).all():
         # A row that fails here has no total, and so is asked again.
         found = located.inverted(probability, np.where(is_zero, (1 + zero) / 2, level))
         total = np.where(np.isnan(found) & ~is_zero, np.nan, 1 - zero)
     else:
-        found, total = located.quantile(lower, upper)
+        found, total = located.quantile(below, above)
     return np.where(is_zero, 0, found), total
 
 

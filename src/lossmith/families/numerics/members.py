@@ -86,8 +86,11 @@ class Members:
         )
 
     def evaluate_composed(self, expression: sympy.Basic, extra: Mapping[sympy.Symbol, Any] | None = None) -> Array:
-        values = dict(zip(self.symbols, self.values, strict=True))
-        return evaluate(expression, {**values, **(extra or {}), None: np.empty(self.rows, dtype=_NOTHING)})
+        return evaluate(expression, {**self.inputs(), **(extra or {})})
+
+    def inputs(self) -> dict[Any, Array]:
+        """The values by symbol, with one more that makes whatever is computed from them have a cell for each row."""
+        return dict(zip((*self.symbols, None), (*self.values, np.empty(self.rows, dtype=_NOTHING)), strict=True))
 
     def on_grid(self, expression: sympy.Expr, symbol: sympy.Symbol, owner: Array, points: Array) -> Array:
         """A composed log-density at each line of `points`, for the rows `owner`. Minus infinity where undefined."""

@@ -23,6 +23,7 @@ from lossmith.model.inference.propagation import critical_value, require_uncerta
 from lossmith.model.inference.revisit import only_batch, original_table
 from lossmith.model.problem import Batch
 from lossmith.tables.batches import Batches
+from lossmith.tables.folds import generator
 from lossmith.threads import chunks, single_threaded_blas
 
 _PURPOSE = "The bootstrap"
@@ -78,7 +79,7 @@ def bootstrap(model: Model, replicates: int, seed: int | None) -> Bootstrap:
             f"{_UNKNOWN_CENSORING[option]}. Use profile intervals."
         )
     batch, truth = _one_row_each(batch, model.distribution(original_table(model, _PURPOSE)))
-    random, index, draws = np.random.default_rng(seed), coefficient_index(model), []
+    random, index, draws = generator(seed), coefficient_index(model), []
     with single_threaded_blas():
         for y in _responses(truth, replicates, random):
             drawn = dataclasses.replace(batch, data=_as_recorded(model, batch, y))

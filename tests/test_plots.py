@@ -148,6 +148,11 @@ def test_doses_over_decades_get_a_logarithmic_axis(lowest, scale, rng):
     assert scale == "linear" or abs(np.diff(ax.lines[0].get_ydata())).max() < 0.02
 
 
+def test_amounts_over_decades_get_one_too(rows):
+    assert ls.fit("I(cost**4) ~ x", rows, "lognormal").plot.fan().get_yscale() == "log"
+    assert ls.fit("cost ~ g", rows, "gamma").plot.fan().get_yscale() == "linear"
+
+
 def test_an_effect_is_the_prediction_at_typical_values_with_its_band(rows):
     fit = fit_of("continuous", rows)
     ax = fit.plot.effects("x")
@@ -229,6 +234,9 @@ def test_names_stay_text(rows):
         ("continuous", "coverage", {"ax": Figure().add_subplot()}, "2 panels"),
         ("classes", "survival", {}, "censored only from above"),
         ("continuous", "fan", {"levels": [50, 90]}, "between 0 and 1"),
+        ("continuous", "fan", {"x": {"x": [1]}}, "write test="),
+        ("continuous", "worm", {"ax": 3}, "Matplotlib axes"),
+        ("counts", "worm", {"seed": -1, "ax": Figure().add_subplot()}, "seed must be"),
         ("continuous", "pit", {"response": "y"}, "no response 'y'"),
     ],
 )

@@ -32,6 +32,9 @@ class Plots:
     def __init__(self, model: Model, forecasts: Callable[[Any, Mapping[str, Any]], Forecasts]) -> None:
         self._model, self._forecasts = model, forecasts
 
+    def __repr__(self) -> str:
+        return f"<plots of a fit: {', '.join(name for name in dir(self) if not name.startswith('_'))}>"
+
     def __call__(self, *, ax: Any = None, **rows: Any) -> Any:
         """The plots to look at first: the fan, the residuals, the worm and the rootogram; for classes, two."""
         covariates = Covariates(forecast := self._rows(**rows))
@@ -59,20 +62,20 @@ class Plots:
         For classes, it shows their observed and predicted shares.
         """
         covariates, levels = Covariates(self._rows(**rows)), list(map(checked_level, np.ravel(levels).tolist()))
-        covariate = covariates.main() if x is None else covariates.named(x)
+        covariate = covariates.main() if x is None else _named(covariates, x)
         return predictions.fan(panels(ax)[0], covariates, covariate, levels, seed)
 
     def residuals(self, x: str | None = None, *, ax: Any = None, seed: int | None = 0, **rows: Any) -> Any:
         """Quantile residuals against each predictor, or any one column `x`. A trend means that a term is missing."""
         covariates = Covariates(residuals.ordered(self._rows(**rows)))
-        chosen = _leading(covariates) if x is None else [covariates.named(x, any_column=True)]
+        chosen = _leading(covariates) if x is None else [_named(covariates, x, any_column=True)]
         return _each(ax, chosen, lambda on, by: residuals.trend(on, covariates.forecast, by, seed))
 
     def survival(self, x: str | None = None, *, ax: Any = None, **rows: Any) -> Axes:
         """The Kaplan-Meier curve beside the model's, for all rows or by slice of any one column `x`."""
         if not residuals.has_survival_curve(forecast := self._rows(**rows)):
             raise InputError("A survival curve needs a number that is censored only from above. Use the worm plot.")
-        covariate = None if x is None else Covariates(forecast).named(x, any_column=True)
+        covariate = None if x is None else _named(Covariates(forecast), x, any_column=True)
         return residuals.survival(panels(ax)[0], forecast, covariate)
 
     def qq(self, *, ax: Any = None, seed: int | None = 0, **rows: Any) -> Axes:
@@ -105,7 +108,7 @@ class Plots:
         covariates, level = Covariates(self._rows(**rows)), checked_level(level)
         if covariates.forecast.has_classes:
             raise InputError("Classes have no intervals to cover them. Use the calibration plot.")
-        chosen: list[Any] = covariates.leading(MOST_PANELS) if x is None else [covariates.named(x, any_column=True)]
+        chosen: list[Any] = covariates.leading(MOST_PANELS) if x is None else [_named(covariates, x, any_column=True)]
         return _each(ax, chosen or [None], lambda on, by: residuals.coverage(on, covariates.forecast, by, level))
 
     def effects(
@@ -113,7 +116,7 @@ class Plots:
     ) -> Any:
         """The mean, a parameter by name or a quantile by its probability, as each predictor varies, with its band."""
         covariates, level = Covariates(self._rows(**rows)), checked_level(level)
-        chosen = _leading(covariates) if x is None else [covariates.named(x)]
+        chosen = _leading(covariates) if x is None else [_named(covariates, x)]
         quantity = predictions.usual_quantity(covariates) if of is None else of
         return _each(ax, chosen, lambda on, by: predictions.effect(on, covariates, by, quantity, level))
 
@@ -132,6 +135,12 @@ class Plots:
         if response is not None and response not in parts:
             raise unknown("response", response, parts)
         return next(iter(parts.values())) if response is None else parts[response]
+
+
+def _named(covariates: Covariates, x: Any, any_column: bool = False) -> Covariate:
+    if not isinstance(x, str):
+        raise InputError(f"x is the name of a column, not {type(x).__name__}. For other rows, write test=.")
+    return covariates.named(x, any_column=any_column)
 
 
 def _leading(covariates: Covariates) -> list[Covariate]:

@@ -10,6 +10,7 @@ import scipy.special
 from lossmith.arrays import Array
 from lossmith.assess.covariates import Covariate, Covariates, equal_slices
 from lossmith.assess.forecast import Forecast
+from lossmith.tables.folds import generator
 
 MOST_PANELS = 12
 _MOST_RESIDUALS = 200_000
@@ -96,7 +97,7 @@ def drawn_ranks(forecast: Forecast, rows: Array, random: np.random.Generator) ->
 
 def quantile_residuals(forecast: Forecast, seed: int | None) -> Array:
     """Residuals in rising order, standard Gaussian under a right model. Rows recur in proportion to their weight."""
-    random = np.random.default_rng(seed)
+    random = generator(seed)
     count, ends = int(np.clip(round(forecast.effective_rows), 1, _MOST_RESIDUALS)), np.cumsum(forecast.weights)
     rows = np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])
     return np.sort(scipy.special.ndtri(drawn_ranks(forecast, rows, random)))

@@ -42,7 +42,7 @@ _SVG_SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "lossmith", "text.
 _CAPTIONS = {
     "fan": "About nine rows in ten should lie in the 90% band, all the way along.",
     "shares": "Each dot should be within its whisker of the line.",
-    "survival": "Each curve should run through its steps.",
+    "survival": "Each of the model's curves should run through the steps that were observed.",
     "qq": "Under a right model the dots follow the line.",
     "worm": "The same, magnified. A slope means a wrong spread, a U a wrong skew, and an S wrong tails.",
     "pit": "Flat if the model is right. A U means intervals too narrow, and a hump too wide.",

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
@@ -28,6 +29,8 @@ def panels(ax: Any, count: int = 1, size: tuple[float, float] = PANEL) -> list[A
     if ax is not None:
         if len(given := list(np.ravel(ax))) < count:
             raise InputError(f"This plot has {count} panels, so ax must hold {count} axes; it holds {len(given)}.")
+        if not all(isinstance(each, Axes) for each in given):
+            raise InputError(f"ax takes Matplotlib axes, as from plt.subplots(), not {type(ax).__name__}.")
         return given[:count]
     import matplotlib.pyplot as plt
 
@@ -65,6 +68,11 @@ def legend(ax: Axes, entries: dict[str, Any], **options: Any) -> None:
 def percent(*axes: Any) -> None:
     for axis in axes:
         axis.set_major_formatter(PercentFormatter(1))
+
+
+def plain_numbers(axis: Axis) -> None:
+    """Numbers in place of the powers of ten on a logarithmic axis."""
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 
 
 def name_ticks(ax: Axes, names: Iterable[object]) -> None:
@@ -109,7 +117,7 @@ def place(ax: Axes, covariate: Covariate, grid: Array) -> Array:
         else:  # zero needs a linear stretch of its own
             ax.set_xscale("symlog", linthresh=10.0 ** math.floor(math.log10(ends[0])), linscale=0.5)
             ax.xaxis.get_major_locator().set_params(numticks=8)  # type: ignore[call-arg]
-        ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        plain_numbers(ax.xaxis)
     return positions
 
 

@@ -6,11 +6,22 @@ import math
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from lossmith.arrays import Array
 from lossmith.assess.covariates import Covariates
-from lossmith.assess.plots.canvas import ALERT, DATA, FAINT, MODEL, finish, legend, literal, name_ticks, percent
+from lossmith.assess.plots.canvas import (
+    ALERT,
+    DATA,
+    FAINT,
+    MODEL,
+    finish,
+    legend,
+    literal,
+    name_ticks,
+    percent,
+    plain_numbers,
+)
 from lossmith.assess.ranking import Ranking
 from lossmith.families.numerics.structure import has_atom
 from lossmith.model.distribution import Distribution
@@ -129,7 +140,7 @@ def comparison(ax: Axes, ranking: Ranking) -> Axes:
     near = float(np.quantile((gaps + 2 * errors)[1:], 0.2)) if len(gaps) > 1 else 0
     if near > 0 and gaps.max() > 12 * near:
         ax.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(3 * near)))
-        ax.xaxis.set_major_formatter(FuncFormatter(lambda gap, _: f"{gap:g}"))
+        plain_numbers(ax.xaxis)
         ax.xaxis.get_major_locator().set_params(numticks=7)  # type: ignore[call-arg]
         ax.set_xlim(left=max((gaps - 2 * errors).min(), -near) - 0.1 * near)
     legend(ax, entries, loc="upper right")

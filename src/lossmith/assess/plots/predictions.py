@@ -27,11 +27,13 @@ from lossmith.assess.plots.canvas import (
     name_ticks,
     percent,
     place,
+    plain_numbers,
     whiskers,
 )
 from lossmith.errors import unknown
 from lossmith.model.distribution import Distribution
 from lossmith.model.inference.bands import confidence_band
+from lossmith.tables.folds import generator
 
 FAN_LEVELS = (0.5, 0.9, 0.98)
 
@@ -62,7 +64,10 @@ def fan(
     else:
         (entries["median"],) = ax.plot(x, median, color=MODEL, linewidth=1.8)
     ax.use_sticky_edges = False
-    marks, moved = _dots(ax, covariates, covariate, grid, np.random.default_rng(seed))
+    marks, moved = _dots(ax, covariates, covariate, grid, generator(seed))
+    if predicted.family.support == "positive" and ax.dataLim.y1 > 20 * np.median(forecast.y) > 0:
+        ax.set_yscale("log")  # or most rows would lie flat along the foot
+        plain_numbers(ax.yaxis)
     legend(ax, dict(reversed(entries.items())) | marks)
     typical = " (rows moved to typical values of the rest)" if moved else ""
     return finish(ax, "Data and predicted range", covariate.name + typical, forecast.label)
@@ -168,7 +173,7 @@ def _quantity(distribution: Distribution, of: str | float) -> Array:
         return distribution.mean()
     if isinstance(of, numbers.Real):
         return distribution.quantile(float(of))
-    if of not in distribution.parameters:
+    if str(of) not in distribution.parameters:
         raise unknown("quantity to plot called", of, ["mean", *distribution.parameters])
     return distribution.parameters[str(of)]
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.special
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lossmith.arrays import Array
@@ -32,6 +33,7 @@ from lossmith.assess.plots.canvas import (
 )
 from lossmith.errors import InputError
 from lossmith.families.modifiers.recorded import TRUNCATION
+from lossmith.tables.folds import generator
 
 _MOST_DOTS, _MOST_BARS = 300, 40
 # Each bar of a rootogram costs a pass of the distribution function.
@@ -70,7 +72,7 @@ def _residuals(ax: Axes, forecast: Forecast, seed: int | None, detrended: bool) 
 
 def trend(ax: Axes, forecast: Forecast, covariate: Covariate, seed: int | None = 0) -> Axes:
     """Quantile residuals against a covariate, with their mean in each of its slices."""
-    random, grid = np.random.default_rng(seed), grid_of(covariate)
+    random, grid = generator(seed), grid_of(covariate)
     residuals = scipy.special.ndtri(checks.drawn_ranks(forecast, np.arange(forecast.rows), random))
     x, (rows, positions) = place(ax, covariate, grid), dotted_rows(covariate, grid, random)
     ax.scatter(positions, residuals[rows], s=13 if len(rows) < 500 else 7, color=FAINT, alpha=0.55, linewidths=0)
@@ -190,7 +192,7 @@ def has_survival_curve(forecast: Forecast) -> bool:
 
 def survival(ax: Axes, forecast: Forecast, covariate: Covariate | None) -> Axes:
     """In each slice, Kaplan and Meier's curve beside the mean of the rows' predicted ones."""
-    slices, names = covariate.slices(forecast.weights, 3) if covariate else (np.zeros(forecast.rows), ["all rows"])
+    slices, names = covariate.slices(forecast.weights, 3) if covariate else (np.zeros(forecast.rows), ["model"])
     first, entries = forecast.bounds[0].min(), {}
     for (k, name), color in zip(enumerate(names), CLASSES, strict=False):
         part = forecast.take(np.flatnonzero(slices == k))
@@ -201,10 +203,16 @@ def survival(ax: Axes, forecast: Forecast, covariate: Covariate | None) -> Axes:
         grid, part = np.linspace(first, times[-1], _SURVIVAL_TIMES), part.at_most(_SURVIVAL_ROWS)
         predicted = [part.mean_of(line) for line in part.distribution.sf(grid[:, None])]
         (entries[name],) = ax.plot(grid, predicted, color=color, linewidth=1.8)
-    if covariate:
-        legend(ax, entries, title=literal(covariate.name, 36), title_fontsize=8.5, loc="upper right")
+    title = literal(covariate.name, 36) if covariate else None
+    legend(
+        ax,
+        entries | {"Kaplan-Meier": Line2D([], [], color=FAINT, linewidth=1)},
+        title=title,
+        title_fontsize=8.5,
+        loc="upper right",
+    )
     percent(ax.yaxis)
-    return finish(ax, "Survival: Kaplan-Meier steps, and the model", forecast.label, "rows that last longer")
+    return finish(ax, "Survival", forecast.label, "rows that last longer")
 
 
 def ordered(forecast: Forecast) -> Forecast:

@@ -20,11 +20,13 @@ from lossmith.threads import chunks, over_spans
 
 # A chunk of about this many cells is still in cache when it is read a second time.
 CHUNK_CELLS = 400_000
-# Up to this many cells, one dense block costs NumPy less than several blocks do; more where none is sparse.
+# Up to this many cells, one dense block costs NumPy less than several blocks do; more where none is
+# sparse, or all are narrow.
 _COMPACT_CELLS, _COMPACT_DENSE_CELLS = 250_000, 800_000
 # So few that a copy of them costs less than setting up a sweep.
 _FEW_CELLS = 50_000
 _FEW_ROWS = 20
+_NARROW = 24
 # Beyond this the copied rows of a fused pass no longer stay in cache.
 _FUSED_COLUMNS = 160
 
@@ -109,7 +111,9 @@ class Design:
 
     @property
     def is_small(self) -> bool:
-        return self.rows * self.width <= (_COMPACT_DENSE_CELLS if self.is_dense else _COMPACT_CELLS)
+        return self.rows * self.width <= (
+            _COMPACT_DENSE_CELLS if self.is_dense or self.width <= _NARROW else _COMPACT_CELLS
+        )
 
     @property
     def has_levels(self) -> bool:

@@ -1,5 +1,6 @@
 """The commands put together, and the way that every one of them ends."""
 
+import functools
 import gc
 import importlib
 import signal
@@ -8,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -31,17 +32,21 @@ def _load_library() -> None:
         gc.enable()
 
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    rich_markup_mode="markdown",
-)
-for command in (fit, predict, evaluate, compare, derive, families):
-    app.command()(with_groups(command, before=_load_library))
+_COMMANDS = {command.__name__: command for command in (fit, predict, evaluate, compare, derive, families)}
 
 
-@app.callback(invoke_without_command=True)
+@functools.cache
+def _program(chosen: str | None) -> Any:
+    """Typer is slow to read options, so the commands other than the chosen one are only named."""
+    app = typer.Typer(
+        add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, rich_markup_mode="markdown"
+    )
+    app.callback(invoke_without_command=True)(_lossmith)
+    for name, command in _COMMANDS.items():
+        app.command(name, help=command.__doc__)(with_groups(command, _load_library) if name == chosen else lambda: None)
+    return typer.main.get_command(app)
+
+
 def _lossmith(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
@@ -56,9 +61,11 @@ def _lossmith(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The status is 1 for input that cannot be used, 2 for a mistyped command, 130 if interrupted."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    program = _program(next((word for word in words if word in _COMMANDS), None))
     try:
         with _plain_warnings(), _tidy_termination():
-            return app(arguments, prog_name="lossmith", standalone_mode=False) or 0
+            return program(words, prog_name="lossmith", standalone_mode=False) or 0
     except LossmithError as error:
         tell("Error", str(error))
     except OSError as error:  # such as a full disk behind standard output

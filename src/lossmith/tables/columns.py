@@ -140,6 +140,8 @@ def _are_surely_finite(cells: Array) -> bool:
     """A sum of squares reads the cells once, at the speed of memory, and allocates nothing. It may overflow."""
     if len(cells) < 10_000:  # beyond which BLAS would wake its own threads
         return math.isfinite(np.vdot(cells, cells))
+    if len(cells) < 200_000:
+        return bool(np.isfinite(cells).all())
     with single_threaded_blas():
         sums = over_spans(lambda span: np.vdot(cells[span], cells[span]), len(cells), len(cells) > 2e6)
     return all(map(math.isfinite, sums))

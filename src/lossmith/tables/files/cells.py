@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import unicodedata
@@ -23,6 +24,7 @@ from lossmith.threads import over_spans
 
 _ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!", "#NV")
 MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N", *_ERRORS)
+_USUAL_GAPS = pa.array(MISSING)
 # Among numbers and dates these are missing too. Among words they may be levels. A dash may mean zero.
 _ALSO_MISSING = r"(?i:na|n/a|n\.a\.?|nan|nat|null|missing)|None|\.|\?"
 
@@ -35,6 +37,7 @@ _QUOTED = re.compile('"[^"]*"')
 _EITHER_ORDER = re.compile(r"(\d\d?)([-/.])(\d\d?)[-/.]\d{4}")
 # No factor may have so many levels.
 _MOST_COMPARED = 20_000
+_GLANCED = 300
 
 Place = Callable[[int], str]
 
@@ -50,7 +53,7 @@ class Cells:
         self.file = file
         given = [file.missing] if isinstance(file.missing, str) else file.missing
         self.missing = pa.array(MISSING if given is None else ["", *map(str, given)], pa.string())
-        self.mark = file.decimal or _usual_mark(pa.array(opening, pa.string()), separator)
+        self.mark = file.decimal or _usual_mark(list(opening), separator)
         self.points_are_decimal = self.mark == "." or (self.mark == "" and separator != ";")
         self.day_first: dict[str, bool] = {}  # by column, so that a later batch of rows need not show it again
 
@@ -70,7 +73,8 @@ class Cells:
 
     def _plain_numbers(self, cells: Any) -> Numbers | None:
         quick = self.points_are_decimal and not self.file.date_format
-        values = plain_floats(cells, self.missing, len(cells) > 100_000) if quick else None
+        missing = None if self.file.missing is None else self.missing
+        values = plain_floats(cells, missing, len(cells) > 100_000) if quick else None
         return None if values is None else _numbers(values)
 
     def _labels(self, cells: Any, kept: Iterable[str] = ()) -> Labels:
@@ -187,30 +191,40 @@ class Cells:
         ]
 
 
-def plain_floats(cells: Any, missing: Any, threaded: bool = False) -> Array | None:
-    """The cells as floats if they are all numbers as programs write them, which is quick to tell; else None."""
+def plain_floats(cells: Any, missing: Any = None, threaded: bool = False) -> Array | None:
+    """The cells as floats if they are all numbers as programs write them, which is quick to tell; else None.
+
+    `missing` are the marks of a gap, if they are not the usual ones, and so may themselves be numbers.
+    """
 
     def floats(span: slice) -> Array:
         part = cells[span]
-        gaps = pc.is_in(part, missing)
-        return (pc.if_else(gaps, None, part) if pc.any(gaps).as_py() else part).cast(pa.float64()).to_numpy()
+        if missing is None:
+            with contextlib.suppress(pa.ArrowInvalid):  # most columns have no gaps, so the search can be spared
+                part[:_GLANCED].cast(pa.float64())
+                return part.cast(pa.float64()).to_numpy()
+        return (
+            pc.if_else(pc.is_in(part, _USUAL_GAPS if missing is None else missing), None, part)
+            .cast(pa.float64())
+            .to_numpy()
+        )
 
     try:
-        floats(slice(100))  # a failure is slow, so most are found on a few cells
+        floats(slice(_GLANCED))  # a failure is slow, so most are found on a few cells
         return np.concatenate(over_spans(floats, len(cells), threaded))
     except pa.ArrowInvalid:
         return None
 
 
-def _usual_mark(cells: Any, separator: str | None) -> str:
+def _usual_mark(cells: list[str], separator: str | None) -> str:
     """The decimal mark of the cells that can be read in one way only: "" if there are none, "?" if they disagree."""
-    cells = pc.utf8_trim_whitespace(cells)
-    fits = {mark: _matching(cells, pattern) for mark, pattern in NUMBER.items()}
-    shown = {
-        mark for mark, other in (".,", ",.") if (fits[mark] & ~fits[other] & _matching(cells, f".*[{mark}].*")).any()
-    }
-    if separator == ",":  # those who separate by commas seldom write decimals with them
-        shown.add(".")
+
+    def is_shown(mark: str, other: str) -> bool:
+        marked = (cell.strip() for cell in cells if mark in cell)
+        return any(re.fullmatch(NUMBER[mark], cell) and not re.fullmatch(NUMBER[other], cell) for cell in marked)
+
+    # Those who separate by commas seldom write decimals with them.
+    shown = [mark for mark, other in (".,", ",.") if (mark, separator) == (".", ",") or is_shown(mark, other)]
     return "?" if len(shown) > 1 else "".join(shown)
 
 
@@ -227,7 +241,8 @@ def _numbers(values: Array) -> Numbers:
 
 def _are_codes(cells: Any, values: Array) -> bool:
     """Whether distinct whole numbers would be confused: by leading zeros, or by more digits than a float holds."""
-    padded = pc.any(pc.starts_with(cells, "0")).as_py() and _matching(cells, r"0\d+").any()
+    longer = cells.filter(pc.and_(pc.starts_with(cells, "0"), pc.not_equal(cells, "0")))
+    padded = len(longer) and _matching(longer, r"0\d+").any()
     return bool(padded or (np.abs(values) >= 2**53).any())
 
 

@@ -30,6 +30,11 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _SEPARATOR = re.compile("([,;\t|])")
 
 
+def _pieces(line: str) -> list[str]:
+    """Cells and the marks between them, by turns."""
+    return [piece.strip('" \r\n') for piece in _SEPARATOR.split(line)]
+
+
 class Delimited(Grid):
     unit = "line"
 
@@ -74,7 +79,7 @@ class Delimited(Grid):
         """Sniffed from the header alone, and from the marks beside the wanted names, since data hold commas too."""
         skip = self.file.skip or 0
         lines = list(itertools.islice(self._lines(), skip, skip + OPENING_ROWS)) or [""]
-        pieces = [[piece.strip('" \r\n') for piece in _SEPARATOR.split(line)] for line in lines]
+        pieces = list(map(_pieces, lines[:1] if wanted.is_header(_pieces(lines[0])[::2]) else lines))
         index = header_among([line[::2] for line in pieces], wanted if self.file.skip is None else Wanted())
         header = pieces[index]
         names = [k for k in range(0, len(header), 2) if wanted.found_in(header[k : k + 1])]

@@ -24,12 +24,14 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+    return sum(map(bool, map(str.strip, cells)))
 
 
 def header_among(rows: Sequence[Sequence[str]], wanted: Wanted) -> int:
     """The first row with the most wanted names, or else the first that is not blank."""
     first = next((k for k, row in enumerate(rows) if filled(row)), 0)
+    if wanted.is_header(rows[first]):
+        return first
     scores = [(wanted.found_in(row), filled(row) > 1) for row in rows]
     best = scores.index(max(scores))
     if scores[best][0] > 1:

@@ -36,6 +36,10 @@ class Wanted:
         """How many of the names are among these cells."""
         return len(self._by_folded.keys() & map(folded, cells))
 
+    def is_header(self, cells: Sequence[str]) -> bool:
+        """Whether no other row could have a better claim to be the header."""
+        return self.found_in(cells) == len(self._by_folded) > 1
+
     def respelled(self, header: Sequence[str]) -> list[str]:
         """The header, with the wanted spelling of each name that differs from it only in case or spacing."""
         cleaned = [unicodedata.normalize("NFC", " ".join(name.split())) for name in header]

@@ -81,7 +81,7 @@ def _cells(column: Any) -> Any:
         text = column.cast(pa.string())
     except pa.ArrowException:  # lists, structures or bytes
         text = pa.chunked_array([[None if cell is None else str(cell) for cell in column.to_pylist()]], pa.string())
-    if plain_floats(text, pa.array([""])) is not None:
+    if plain_floats(text) is not None:
         return text
     # A spreadsheet runs a cell that starts with one of these signs, unless an apostrophe says that it is text.
     if pc.any(formulas := pc.match_substring_regex(text, r"^(\s*[-+=@]|[\t\r])")).as_py():

@@ -48,7 +48,9 @@ def assert_is_linear_programme(X, y, q, weights):
         fit = ls.fit_arrays(X, y, family="asymmetric_laplace", quantile=q, weights=weights, link={"sigma": link})
         assert pinball(y - with_ones @ values(fit.coefficients), q, weights) <= best * (1 + 1e-12)
         assert_allclose(fit.parameters["sigma"], best / weights.sum(), rtol=1e-7)
-        assert_allclose(fit.log_likelihood, weights.sum() * (np.log(q * (1 - q) / fit.parameters["sigma"]) - 1), atol=1e-6)
+        assert_allclose(
+            fit.log_likelihood, weights.sum() * (np.log(q * (1 - q) / fit.parameters["sigma"]) - 1), atol=1e-6
+        )
 
 
 def assert_no_lower_point(fit):

@@ -374,3 +374,25 @@ def test_a_shape_with_a_formula_may_run_to_its_limit_in_most_rows(family, option
     limit = ls.fit("y ~ x + z", table, "gaussian" if option == "nu" else "poisson")
     assert limit.log_likelihood <= fit.log_likelihood < limit.log_likelihood + 10
     assert fit.evaluate(table).nll == pytest.approx(-fit.log_likelihood / 1000)
+
+
+def test_a_ridge_to_infinity_is_named_by_the_way_that_it_ran():
+    burr = ls.family_from_log_density(
+        "log(c) + log(k) - log(s) + (c - 1)*log(y/s) - (k + 1)*log(1 + (y/s)^c)",
+        support="positive",
+        parameters=dict.fromkeys("sck", "positive"),
+    )
+    y = np.random.default_rng(5).uniform(1, 3, 300)
+    with pytest.warns(ls.LossmithWarning) as caught:
+        ls.fit("y ~ 1", {"y": y}, burr)
+    words = " ".join(str(each.message) for each in caught)
+    assert "k goes to infinity" in words
+    assert "goes to 0" not in words
+
+
+def test_a_fit_that_determines_nothing_is_an_error():
+    twins = ls.family_from_log_density(
+        "-log(a*b) - y/(a*b)", support="positive", parameters=dict.fromkeys("ab", "positive")
+    )
+    with pytest.raises(ls.ConvergenceError, match="none of its coefficients"):
+        ls.fit("y ~ 1", {"y": [0.5, 1.0, 2.5, 4.0]}, twins)

@@ -149,28 +149,33 @@ def _mirrored(likelihood: Likelihood) -> sympy.Expr:
 def _array_source(code: Code, data: int, scalar: list[bool]) -> str:
     """Lines that no predictor enters run once, in the outer function."""
     inputs = [f"x{k}" for k in range(len(scalar))]
-    moving, by_row = set(inputs[data + 1 :]), {name for name, once in zip(inputs, scalar, strict=True) if not once}
-    outer, inner = list[str](), list[str]()
-    for line in code.lines:
-        name, *read = re.findall(r"\b[tx]\d+\b", line)
-        for names in (moving, by_row):
-            names.update([] if names.isdisjoint(read) else [name])
-        (inner if name in moving else outer).append(line)
+    outer, inner, _ = _parted(code, inputs[data + 1 :])
+    by_row = _parted(code, [name for name, once in zip(inputs, scalar, strict=True) if not once])[2]
     results = [name if name in by_row else f"numpy.full(len(x0), {name})" for name in code.results]
     body = "\n        ".join([*freeing([*inner, f"results = {', '.join(results)},"]), "return results"])
     kernel = f"def kernel({', '.join(inputs[data + 1 :])}):\n        {body}"
-    return (
-        "\n    ".join(
-            [f"def bind({', '.join(inputs[:data])}):", *freeing([*outer, kernel], keep=kernel), "return kernel"]
-        )
-        + "\n"
-    )
+    lines = [f"def bind({', '.join(inputs[:data])}):", *freeing([*outer, kernel], keep=kernel), "return kernel"]
+    return "\n    ".join(lines) + "\n"
 
 
 def loop_source(code: Code, scalar: list[bool]) -> str:
-    # LLVM lifts whatever depends only on the values read before the loop out of it.
+    """Lines that only single values enter run before the loop. LLVM would not lift those that are calls."""
+    outer, inner, _ = _parted(code, [f"x{k}" for k, once in enumerate(scalar) if not once])
     before = [f"x{k} = cells[{k * STRIDE}]" for k, once in enumerate(scalar) if once]
     loads = [f"x{k} = cells[{k * STRIDE} + i]" for k, once in enumerate(scalar) if not once]
     stores = [f"cells[{k * STRIDE} + i] = {result}" for k, result in enumerate(code.results, len(scalar))]
-    loop = "\n        ".join(["for i in range(rows):", *loads, *code.lines, *stores])
-    return "\n    ".join(["def kernel(cells, rows):", *before, loop]) + "\n"
+    loop = "\n        ".join(["for i in range(rows):", *loads, *inner, *stores])
+    return "\n    ".join(["def kernel(cells, rows):", *before, *outer, loop]) + "\n"
+
+
+def _parted(code: Code, inputs: list[str]) -> tuple[list[str], list[str], set[str]]:
+    """The lines that do not depend on these inputs, those that do, and all the names that do."""
+    apart, dependent, names = list[str](), list[str](), set(inputs)
+    for line in code.lines:
+        name, *read = re.findall(r"\b[tx]\d+\b", line)
+        if names.isdisjoint(read):
+            apart.append(line)
+        else:
+            dependent.append(line)
+            names.add(name)
+    return apart, dependent, names

@@ -20,7 +20,7 @@ def model_at(setup: Setup, start: Array, solution: Solution) -> Model:
     """The model for a solver's result, or the error that explains why there is none."""
     if not solution.succeeded or solution.curvature is None:
         raise diagnosis.failure(setup, start, solution)
-    undetermined, notes = diagnosis.boundaries(setup, solution)
+    undetermined, notes = diagnosis.boundaries(setup, solution, start)
     uncertainty = usual_uncertainty(setup, solution.curvature.inverse(), undetermined, solution.method)
     return assemble(setup, solution.point, solution.history, uncertainty, notes)
 

@@ -50,7 +50,7 @@ def with_runaways(setup: Setup, solution: Solution) -> Solution:
     return dataclasses.replace(solution, stop=Stop.BOUNDARY, step=step) if step.any() else solution
 
 
-def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
+def boundaries(setup: Setup, solution: Solution, start: Array | None = None) -> tuple[Array, list[str]]:
     """The coefficients that have no standard error, and notes on why. Separation is an error."""
     undetermined = np.zeros(len(solution.point), dtype=bool)
     notes = []
@@ -61,7 +61,9 @@ def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
         if step is not None and (moving := (movement := _run_off(setup, k, step, _MOVING)) > _MOVING).any():
             _refuse_separation(setup, k, movement, solution)
             undetermined[span] = moving
-            notes.append(_boundary_note(setup, k, moving, step))
+            # On a ridge the last step may point either way, but a long run from the start does not.
+            moved = step if start is None else solution.point - start
+            notes.append(_boundary_note(setup, k, moving, np.where(np.abs(moved) > RUN_OFF / 2, moved, step)))
     assert solution.curvature is not None
     flat = solution.curvature.flat()
     if notes:  # whatever only the rows at the boundary could inform has lost its information too
@@ -69,6 +71,13 @@ def boundaries(setup: Setup, solution: Solution) -> tuple[Array, list[str]]:
         for k, span in setup.hypothesis.spans.items():
             flat[span] |= setup.problem.likelihood.unit_free[k] & (_movement(setup, k, errors) > 300)
     elif flat.any():
+        if flat.all():
+            raise ConvergenceError(
+                f"The {setup.problem.family.name} fit stopped where the data determine none of its coefficients. "
+                "Either the parameters do the same job, so hold one at a number, or the loss there is lost in "
+                "rounding, so give the family better start values.",
+                last_iterate(setup, solution.point),
+            )
         names = [
             f"{name} of {setup.problem.family.parameters[k].name}"
             for k in setup.hypothesis.spans

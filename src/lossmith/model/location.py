@@ -89,7 +89,10 @@ def _joint_gaussian_fit(setup: Setup, family: MultivariateGaussian) -> Model | N
     sigmas, phis = family.from_root(root)
     noise, weight = root @ root.T, objective.weight
     point, loss = np.concatenate([points.ravel(), np.log(sigmas), phis]), weight * (_ENTROPY + np.log(sigmas)).sum()
-    blocks = [(noise[:, None, :, None] * inverse[:, None]).reshape(points.size, points.size), np.eye(count) / (2 * weight)]
+    blocks = [
+        (noise[:, None, :, None] * inverse[:, None]).reshape(points.size, points.size),
+        np.eye(count) / (2 * weight),
+    ]
     blocks += [sigmas[j] ** 2 / weight * Curvature(noise[:j, :j]).inverse() for j in range(1, count)]
     covariance, end = np.zeros((len(point), len(point))), 0
     for block in blocks:

@@ -106,7 +106,9 @@ class _Programme:
     def of(objective: LikelihoodObjective, tilt: float) -> _Programme:
         batch, hypothesis = objective.batches.first, objective.loss.hypothesis
         slot = hypothesis.used[0]
-        return _Programme(batch.designs[slot], response(batch), batch.weights, batch.weight, hypothesis.grams[slot], tilt)
+        return _Programme(
+            batch.designs[slot], response(batch), batch.weights, batch.weight, hypothesis.grams[slot], tilt
+        )
 
     def at(self, point: Array) -> _Place:
         residuals = self.y - self.design @ point
@@ -155,7 +157,9 @@ class _Programme:
             offsets = weights * place.residuals[near]
             typical = max(float(np.abs(offsets).mean()), 1e-3 * place.value / rows)
             metric = self.gram * (self.weight**2 / place.value)
-            pieces = absolute.Pieces(-self._score(pulls), _DAMPING * metric, offsets, columns * -weights[:, None], typical)
+            pieces = absolute.Pieces(
+                -self._score(pulls), _DAMPING * metric, offsets, columns * -weights[:, None], typical
+            )
             minimum = absolute.minimise(pieces)
             found = self.at(place.point + minimum.step)
             crossed = found.pulls != place.pulls

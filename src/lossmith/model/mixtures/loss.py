@@ -128,8 +128,14 @@ class _Sweep:
         self.sheets = [self.kernel.sheet(self.rows) for _ in range(loss.count)]
         self.slopes = np.empty((loss.count, self.block, self.rows if order == 2 else 0))
         # Where both predictors have an intercept alone, one product sums the lines of all such pairs.
-        alone = {k for k, slot in self.slots.items() if batch.designs[slot].is_constant and batch.designs[slot].size == 1}
-        simple = [(j, self.spans[a].start, self.spans[b].start) for j, (a, b) in enumerate(self.kernel.pairs) if {a, b} <= alone]
+        alone = {
+            k for k, slot in self.slots.items() if batch.designs[slot].is_constant and batch.designs[slot].size == 1
+        }
+        simple = [
+            (j, self.spans[a].start, self.spans[b].start)
+            for j, (a, b) in enumerate(self.kernel.pairs)
+            if {a, b} <= alone
+        ]
         self.simple = np.array(simple, dtype=int).reshape(-1, 3).T
         self.others = [(j, a, b) for j, (a, b) in enumerate(self.kernel.pairs) if not {a, b} <= alone]
         places = np.arange(loss.count * self.block).reshape(loss.count, self.block)
@@ -138,7 +144,9 @@ class _Sweep:
     def run(self, point: Array, piece: _Piece) -> tuple[Array, Array]:
         """Fill each component's sheet, without weights, and give their losses and log-odds."""
         component, (own, odds), size = self.loss.component, self.loss.split(point), len(piece.weights)
-        predictors: list[Any] = [np.full((len(own), 1), value) if value is not None else None for value in component.held]
+        predictors: list[Any] = [
+            np.full((len(own), 1), value) if value is not None else None for value in component.held
+        ]
         for k, span in self.spans.items():
             predictors[k] = own[:, span] @ piece.designs[self.slots[k]]
         if piece.offset is not None:

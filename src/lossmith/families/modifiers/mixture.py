@@ -32,7 +32,8 @@ def mixture(family: str | Family = "gaussian", components: int = 2, *, restarts:
     """A family in which each row comes from one of `components` members of `family`.
 
     Every component has its own coefficients for each formula. The option `odds` gives a formula for the odds of
-    each component against the first. The fit is the best of `restarts` starts, which the option `seed` repeats.
+    each component against the first. The fit is the best of `restarts` starts, or of more where they disagree. The
+    option `seed` repeats them.
 
     >>> [p.name for p in mixture("gaussian", components=2).parameters]
     ['mu[1]', 'sigma[1]', 'mu[2]', 'sigma[2]', 'odds[2]']

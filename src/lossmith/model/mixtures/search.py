@@ -143,6 +143,10 @@ class Search:
         """A component for each row; -1 leaves the row out of the first step."""
         count, rows = self.family.components, self.whole.rows
         responses, residuals = self._features
+        if restart >= self.family.restarts and restart % 3:  # a narrow component, which may lie inside a broad one
+            labels = _clusters(residuals, self._weights, count - 1, random)
+            distances = ((residuals - residuals[random.integers(rows)]) ** 2).sum(axis=1)
+            return np.where(distances <= np.quantile(distances, random.uniform(0.05, 0.2)), count - 1, labels)
         if restart < 2:  # into equal groups: by residual, and by its size
             along = residuals @ np.linalg.svd(residuals, full_matrices=False)[2][0]
             ranks = np.argsort(np.argsort(np.abs(along - np.median(along)) if restart else along, kind="stable"))

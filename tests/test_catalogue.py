@@ -13,7 +13,7 @@ from scipy import integrate, special, stats
 
 import lossmith as ls
 from lossmith.algebra.emit import evaluate
-from lossmith.families.family import PROBABILITY
+from lossmith.families.family import PROBABILITY, declare, parameter
 from lossmith.families.likelihood import Likelihood
 from lossmith.families.listing import markdown_table
 from lossmith.families.modifiers import tails
@@ -238,6 +238,15 @@ def test_a_fit_beats_the_true_parameters_in_any_units(name, sweep):
 @pytest.mark.parametrize("name", ["student_t", "gev", "weibull", "lognormal", "inverse_gaussian", "sinh_arcsinh"])
 def test_start_values_are_found_for_a_family_that_declares_none(name, unit, sweep):
     assert sweep.shortfall(name, "searched", 150, unit, seed=2) < 0
+
+
+def test_a_search_among_residuals_takes_no_size_from_their_mean(rng):
+    density = "log(rate) + rate*(2*mu + rate*sigma**2 - 2*y)/2 + log(normal_cdf((y - mu - rate*sigma**2)/sigma))"
+    parameters = parameter("mu", "real"), parameter("rate", "positive"), parameter("sigma", "positive")
+    x = rng.uniform(0, 2, 400)
+    noise = rng.normal(0, 50, 400) + rng.exponential(150, 400)
+    fit = ls.fit("y ~ x", {"x": x, "y": 400 + 100 * x + noise}, declare("ex_gaussian", density, "real", *parameters))
+    assert 0 < fit.log_likelihood - stats.exponnorm(3, scale=50).logpdf(noise).sum() < 10
 
 
 def test_a_skewness_does_not_stall_at_zero(sweep):

@@ -113,7 +113,8 @@ def failure(setup: Setup, start: Array, solution: Solution) -> ConvergenceError:
             "or the shape at a number, or choose a family whose support is fixed.",
             last,
         )
-    leaves = [parameters[k].name for k in likelihood.free if likelihood.feasible.has(likelihood.predictors[k])]
+    chosen = [k for k in likelihood.free if likelihood.link_names[k] != parameters[k].link]
+    leaves = [parameters[k].name for k in chosen if likelihood.feasible.has(likelihood.predictors[k])]
     remedy = (
         f"The link lets {' and '.join(leaves)} leave its range, and the best fit may lie on that edge. "
         "Use the default link."

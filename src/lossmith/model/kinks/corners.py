@@ -7,6 +7,7 @@ Huber's does not, is seen by moving some rows to either side.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +16,12 @@ from lossmith.algebra.emit import evaluate
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.likelihood import Likelihood
+from lossmith.families.numerics.structure import symmetry_of
 from lossmith.families.switches import Rounded, nested, powers
-from lossmith.model.kinks.pinball import pinball_of
+from lossmith.hypotheses.linear import Linear
 from lossmith.model.kinks.probe import Probe, Switch, switches_of
-from lossmith.model.objective import LikelihoodObjective
+from lossmith.model.objective import LikelihoodObjective, RowLoss
+from lossmith.model.problem import Batch
 
 _PROBED_ROWS = 500
 # A step to one side of a kink, as a share of the typical distance from it.
@@ -49,18 +52,33 @@ def find_corners(objective: LikelihoodObjective, point: Array) -> Corners:
     likelihood = objective.loss.likelihood
     if not switches_of(likelihood):
         return Corners()
-    if len(switches_of(likelihood)) == 1 and pinball_of(likelihood, objective.loss.held):
-        return Corners(switches_of(likelihood))
-    kinks, cusps, at_cusps = [], set(), []
     with np.errstate(all="ignore"):
-        probes = probes_of(objective, point)
-        for switch in switches_of(likelihood):
-            found = [_examine(_jittered(probe, switch), switch) for probe in probes]
-            if vanishing := set().union(*(zeros for _, zeros in found)):
-                cusps |= vanishing
-                at_cusps.append(switch)
-            elif any(is_kink for is_kink, _ in found):
-                kinks.append(switch)
+        return _in_standard_units(likelihood, objective.loss.held) or _corners_of(probes_of(objective, point))
+
+
+@functools.lru_cache(maxsize=256)
+def _in_standard_units(likelihood: Likelihood, held: tuple[float | None, ...]) -> Corners | None:
+    """Where only a location and a scale are fitted, any rows show the same corners."""
+    family = likelihood.family
+    if likelihood.free != (0, 1) or likelihood.link_names[0] != "identity" or not family.is_location:
+        return None
+    if (symmetry := symmetry_of(family)).pivot != 1 or any(symmetry.powers[2:]):
+        return None
+    y = np.sinh(np.linspace(-4, 4, 100))
+    predictors = (0 * y, likelihood.links[1].to_predictor(np.ones(1)), *(np.full(1, value) for value in held[2:]))
+    loss = RowLoss(likelihood, held, Linear((), (), ()), compiled=False)
+    return _corners_of([Probe(loss, np.zeros(0), Batch((y,), None, None, ()), predictors)])
+
+
+def _corners_of(probes: list[Probe]) -> Corners:
+    kinks, cusps, at_cusps = [], set(), []
+    for switch in switches_of(probes[0].loss.likelihood) if probes else ():
+        found = [_examine(_jittered(probe, switch), switch) for probe in probes]
+        if vanishing := set().union(*(zeros for _, zeros in found)):
+            cusps |= vanishing
+            at_cusps.append(switch)
+        elif any(is_kink for is_kink, _ in found):
+            kinks.append(switch)
     return Corners(tuple(kinks), tuple(sorted(cusps)), tuple(at_cusps))
 
 

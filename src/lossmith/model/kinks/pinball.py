@@ -40,7 +40,7 @@ class Pinball(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def pinball_of(likelihood: Likelihood, held: tuple[float | None, ...]) -> Pinball | None:
+def _pinball_of(likelihood: Likelihood, held: tuple[float | None, ...]) -> Pinball | None:
     """Found by trial over many orders of magnitude, which sees through any spelling of the density."""
     family = likelihood.family
     if likelihood.free != (0, 1) or likelihood.link_names[0] != "identity" or family.known or not family.is_location:
@@ -65,7 +65,7 @@ def minimise(objective: LikelihoodObjective, start: Array, pilot: LikelihoodObje
     loss, batches = objective.loss, objective.batches
     if type(loss) is not RowLoss or type(loss.hypothesis) is not Linear or isinstance(batches, PartitionedBatches):
         return None
-    if (pinball := pinball_of(loss.likelihood, loss.held)) is None or len(batches.batches) > 1:
+    if (pinball := _pinball_of(loss.likelihood, loss.held)) is None or len(batches.batches) > 1:
         return None
     design, spread = (batches.first.designs[slot] for slot in loss.hypothesis.used.values())
     # A rare level may have no row near the fit, and a pilot sample shows that none is rare.

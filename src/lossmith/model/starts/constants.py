@@ -208,6 +208,8 @@ def _losses(likelihood: Likelihood, rows: Rows, points: Array) -> Array:
 def _candidates(rows: Rows) -> Array:
     """Every size that a location, a scale, a rate or a variance is likely to have in the response's units."""
     y, s = rows.without_atoms.data[0], {name: getattr(rows, name) for name in _SUMMARIES}
+    # The centre of residuals is rounding error, and at sizes made from that the loss would be no more.
+    s |= {name: np.float64(0) for name in ("mean", "median") if y.min() < 0 and abs(s[name]) < s["iqr"] / 1000}
     logs = np.log(y[y > 0])
     sizes = [s["mean"], s["median"], s["sd"], s["iqr"] / 2, s["sd"] ** 2, s["sd"] / s["mean"], s["sd"] ** 2 / s["mean"]]
     sizes += [(s["sd"] / s["mean"]) ** 2, s["sd"] / s["mean"] ** 1.5, s["sd"] ** 2 / s["mean"] ** 3]

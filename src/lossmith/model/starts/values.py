@@ -77,7 +77,9 @@ def _first_start(objective: LikelihoodObjective, few: Sequence[Batch], rows: Row
         return _regression_start(objective, few, rows, LINKS["identity"], 0.0)
     constants = constant_predictors(likelihood, objective.loss.held, rows)
     level = _projected(objective, constants)
-    scale = _regression_scale(rows.family, likelihood.link_names[0]) if is_fitted else None
+    # A regression pays by what it tells of the other parameters; alone, the first is found as soon without.
+    has_others = is_fitted and (len(likelihood.free) > 1 or rows.family.is_location)
+    scale = _regression_scale(rows.family, likelihood.link_names[0]) if has_others else None
     if scale is None or not np.isfinite(scale.to_predictor(rows.data[0])).all():
         return level
     regression = _regression_start(objective, few, rows, scale, constants[0])

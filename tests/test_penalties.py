@@ -169,10 +169,72 @@ def test_a_penalty_by_name_saves_and_prints(tmp_path):
         (lambda: ls.Ridge(choose="best"), "'cv'"),
         (lambda: ls.fit_arrays(X, Y, penalty="laso"), "Did you mean 'lasso'"),
         (lambda: ls.fit("y ~ 1", {"y": Y}, penalty="lasso"), "only intercepts"),
-        (lambda: ls.fit_arrays(X, Y, ls.mixture("gaussian"), penalty="lasso"), "mixture"),
         (lambda: ls.fit_arrays(X, Y).path(), "no path"),
     ],
 )
 def test_misuse_is_named(call, words):
     with pytest.raises(ls.InputError, match=words):
         call()
+
+
+def test_a_whole_path_is_scikit_learns():
+    fit = ls.fit_arrays(X, Y, penalty=ls.Lasso(standardize=False, choose="bic"))
+    centred = X - X.mean(axis=0), Y - Y.mean()
+    expected = linear_model.lasso_path(*centred, alphas=fit.path().index, **EXACT)[1].T
+    np.testing.assert_allclose(fit.coefficient_path().to_numpy()[:, 1:], expected, atol=1e-7)
+
+
+def curved(rng, rows=400, columns=8):
+    table = pd.DataFrame(rng.normal(size=(rows, columns))).add_prefix("x")
+    table = table.assign(t=rng.uniform(size=rows), g=rng.integers(15, size=rows))
+    table["x0"] += 3 * table.t
+    truth = table.x0 - table.x1 + np.sin(6 * table.t) + rng.normal(0, 0.7, 15)[table.g]
+    return table, truth, "y ~ " + " + ".join(table.columns[:columns]) + " + s(t) + re(g)"
+
+
+@pytest.mark.parametrize(("family", "options"), [("gaussian", {}), ("poisson", {}), ("gaussian", {"sigma": "~ s(t)"})])
+def test_a_faint_penalty_beside_smooths_leaves_their_own_fit(rng, family, options):
+    table, truth, formula = curved(rng)
+    table["y"] = rng.poisson(np.exp(truth / 2)) if family == "poisson" else rng.normal(truth, 0.5)
+    free, faint = (ls.fit(formula, table, family, **options, penalty=penalty) for penalty in (None, ls.Lasso(1e-9)))
+    np.testing.assert_allclose(faint.predict(), free.predict(), atol=0.02)
+    np.testing.assert_allclose(faint.smooths().edf, free.smooths().edf, atol=0.2)
+
+
+@pytest.mark.parametrize(("rows", "columns", "penalty"), [(400, 8, ls.Lasso(choose="bic")), (200, 320, "lasso")])
+def test_a_lasso_beside_smooths_chooses_among_the_plain_columns(rng, tmp_path, rows, columns, penalty):
+    table, truth, formula = curved(rng, rows, columns)
+    fit = ls.fit(formula, table.assign(y=rng.normal(truth, 0.3)), penalty=penalty)
+    path = fit.coefficient_path()["mu"]
+    assert not path.iloc[0, 1:].any()
+    assert fit.coefficients["mu"]["x1"] == pytest.approx(-1, abs=0.15)
+    assert np.count_nonzero(path.loc[fit.strength]) < 4 + columns / 5
+    assert np.std(fit.predict() - truth) < 0.25
+    fit.save(tmp_path / "model.json")
+    loaded = ls.load(tmp_path / "model.json")
+    assert str(loaded) == str(fit)
+    np.testing.assert_array_equal(loaded.interval(table), fit.interval(table))
+    assert np.ptp(loaded.effect("t").effect) > 1
+
+
+@pytest.mark.parametrize("penalty", [ls.Lasso(choose="bic", steps=20), ls.Lasso(0.1), ls.Ridge(steps=12, folds=3)])
+def test_a_penalised_mixture_keeps_lines_that_cross(rng, penalty):
+    columns = rng.normal(size=(300, 5))
+    y = 2 * rng.choice([-1, 1], 300) * columns[:, 0] + rng.normal(0, 0.4, 300)
+    fit = ls.fit_arrays(columns, y, ls.mixture("gaussian"), penalty=penalty)
+    slopes = np.array([values(fit, name)[1:] for name in ("mu[1]", "mu[2]")])
+    assert sorted(slopes[:, 0]) == pytest.approx([-2, 2], abs=0.2)
+    assert np.count_nonzero(slopes[:, 1:]) <= (3 if penalty.l1_ratio else 8)
+    assert (np.diff(fit.path().index) < 0).all()
+
+
+def test_streamed_rows_are_cross_validated(rng, tmp_path):
+    table = pd.DataFrame(rng.normal(size=(24_000, 6))).add_prefix("x")
+    table = table.assign(y=rng.normal(table.x0 + 0.1 * table.x1)).sort_values("y")
+    for part in range(2):
+        table[12_000 * part :][:12_000].to_parquet(tmp_path / f"{part}.parquet")
+    sources = ls.File(tmp_path / "*.parquet", memory="1MB"), table
+    streamed, whole = (ls.fit("y ~ .", rows, penalty=ls.Lasso(steps=20, folds=3)).path() for rows in sources)
+    np.testing.assert_allclose(streamed.loss, whole.loss, rtol=1e-9)
+    np.testing.assert_allclose(streamed.held_out[6:], whole.held_out[6:], atol=1e-4)  # the folds differ
+    assert (streamed.held_out > streamed.loss).iloc[-1]

@@ -296,7 +296,9 @@ def test_the_compiled_road_gives_the_same_curves(rng, monkeypatch):
         ("y ~ s(x, bs='cr')", {}, "option of s"),
         ("y ~ te(x, z, k=(5, 5, 5))", {}, "3 values of k"),
         ("y ~ log(s(x))", {}, "one number per row"),
-        ("y ~ s(x)", {"penalty": "lasso"}, r"s\(x\).*no penalty"),
+        ("y ~ s(x)", {"penalty": "lasso"}, "never penalised"),
+        ("y ~ z + s(x, monotone='increasing')", {"penalty": "lasso"}, "monotone"),
+        ("y ~ s(x)", {"solver": ls.Adam()}, r"s\(x\).*default solver"),
     ],
 )
 def test_misuse_is_named(formula, options, words):

@@ -11,6 +11,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.hypotheses.designs.design import Design
 from lossmith.hypotheses.linear import LinearPredictors
+from lossmith.hypotheses.path import Path
 from lossmith.hypotheses.smooths import Groups, Penalised
 from lossmith.records import record
 from lossmith.tables.table import Table
@@ -53,10 +54,12 @@ class AdditivePredictors(LinearPredictors):
     """The bases keep all columns but those of group effects, which are therefore not among the coefficients.
 
     The covariance has `coordinates` rows: the coefficients, and then what `GroupTerm` describes.
+    With a `path`, the plain columns were under a penalty.
     """
 
     terms: tuple[Term, ...]
     coordinates: int
+    path: Path | None = None
 
     is_penalised = True
 

@@ -73,7 +73,7 @@ class Problem:
     def refuse_smooths(self) -> None:
         if labels := [part.label for encoder in self.encoders for part, _ in encoder.penalised]:
             raise InputError(
-                f"{listed(dict.fromkeys(labels))} can be fitted only by `fit`, with its default solver and no penalty. "
+                f"{listed(dict.fromkeys(labels))} can be fitted only by `fit`, with its default solver. "
                 "Leave that option out, or use bs(x, df=6) or C(group) instead."
             )
 

@@ -17,7 +17,7 @@ from lossmith.hypotheses.formulas.features import Arithmetic, Plain, Scalar
 from lossmith.hypotheses.path import Path, PenalisedPredictors
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model.fitted import Model
-from lossmith.model.inference.propagation import critical_value, require_uncertainty
+from lossmith.model.inference.propagation import critical_value
 
 _MAX_POINTS = 1_000
 _CHOSEN_BY = {"cv": "cross-validation", "1se": "the one-standard-error rule", "aic": "AIC", "bic": "BIC"}
@@ -25,6 +25,10 @@ _CHOSEN_BY = {"cv": "cross-validation", "1se": "the one-standard-error rule", "a
 
 def terms_in(model: Model) -> tuple[Term, ...]:
     return model.predictors.terms if isinstance(model.predictors, AdditivePredictors) else ()
+
+
+def _path_in(model: Model) -> Path | None:
+    return model.predictors.path if isinstance(model.predictors, PenalisedPredictors | AdditivePredictors) else None
 
 
 def term_table(model: Model) -> pd.DataFrame:
@@ -41,13 +45,18 @@ def term_table(model: Model) -> pd.DataFrame:
     return pd.DataFrame(columns, index=pd.MultiIndex.from_arrays(index, names=["parameter", "term"]))
 
 
-def shown_names(model: Model, k: int) -> list[str]:
-    """The coefficients of predictor k that are worth a line: not a spline's, nor one that a penalty has made zero."""
+def _plain_names(model: Model, k: int) -> list[str]:
     names = model.predictors.names(k)
-    if isinstance(model.predictors, PenalisedPredictors):
-        return [name for name, value in zip(names, model.predictors.coefficients(k), strict=True) if value]
     curves = [term for term in terms_in(model) if term.predictor == k and not isinstance(term, GroupTerm)]
     return names[: len(names) - sum(term.stop - term.start for term in curves)]
+
+
+def shown_names(model: Model, k: int) -> list[str]:
+    """The coefficients of predictor k that are worth a line: not a spline's, nor one that a penalty has made zero."""
+    names = _plain_names(model, k)
+    if _path_in(model) is None:
+        return names
+    return [name for name, value in zip(names, model.predictors.coefficients(k), strict=False) if value]
 
 
 def penalty_lines(model: Model) -> list[tuple[str, str]]:
@@ -55,18 +64,18 @@ def penalty_lines(model: Model) -> list[tuple[str, str]]:
     if not model.predictors.is_penalised:
         return []
     words = f"{model.degrees_of_freedom:.2f} effective degrees of freedom"
-    if not isinstance(model.predictors, PenalisedPredictors):
+    if (path := _path_in(model)) is None:
         return [("Smoothing", f"by marginal likelihood, leaving {words}")]
-    path, values = model.predictors.path, np.concatenate([v for v in model.predictors.values if v is not None])
+    values = np.concatenate([model.predictors.coefficients(k) for k in model.predictors.spans])
     chosen = f", chosen by {_CHOSEN_BY[path.penalty.choose]}" if len(path.strengths) > 1 else ""
     zeros = f"; {np.sum(values == 0):,} coefficients are zero and not shown" if not values.all() else ""
     return [("Penalty", f"{path.penalty.name} of strength {path.strength:.4g}{chosen}, leaving {words}{zeros}")]
 
 
 def path_of(model: Model) -> Path:
-    if not isinstance(model.predictors, PenalisedPredictors):
+    if (path := _path_in(model)) is None:
         raise InputError("This fit has no path of penalties. Fit with penalty='lasso', 'ridge' or 'elastic_net'.")
-    return model.predictors.path
+    return path
 
 
 def path_table(model: Model) -> pd.DataFrame:
@@ -86,7 +95,8 @@ def coefficient_path(model: Model) -> pd.DataFrame:
     path = path_of(model)
     if path.coefficients is None:
         raise InputError("A saved or pickled fit keeps the coefficients of the chosen strength only. Fit it again.")
-    names = [(parameter, name) for parameter, values in model.coefficients.items() for name in values]
+    parameters = model.family.parameters
+    names = [(parameters[k].name, name) for k in model.predictors.spans for name in _plain_names(model, k)]
     columns = pd.MultiIndex.from_tuples(names[: path.coefficients.shape[1]], names=["parameter", "name"])
     return pd.DataFrame(path.coefficients, index=pd.Index(path.strengths, name="strength"), columns=columns)
 
@@ -116,8 +126,9 @@ def effect_table(model: Model, label: str, parameter: str | None, level: float, 
         grid = _grid(smooth, points)
         places = dict(map(_axis, (margin.inner for margin in smooth.margins), grid))
         splines = smooth.curve_at(grid)
-        variances = (splines * (splines @ require_uncertainty(model).covariance[span, span])).sum(axis=1)
-        effects, errors = splines @ estimates, np.sqrt(np.abs(variances))
+        effects, errors = splines @ estimates, np.full(splines.shape[0], np.nan)
+        if model.uncertainty is not None:
+            errors = np.sqrt(np.abs((splines * (splines @ model.uncertainty.covariance[span, span])).sum(axis=1)))
     margin = critical_value(level) * errors
     columns = {"effect": effects, "std_error": errors, "lower": effects - margin, "upper": effects + margin}
     return pd.DataFrame(columns, index=pd.DataFrame(places).set_index(list(places)).index)

@@ -6,9 +6,11 @@ Along a path of penalties the model is kept, corrected by BFGS, and made afresh 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import lapack
 
 from lossmith.arrays import Array
 from lossmith.solvers.arrow import unbent
@@ -37,6 +39,52 @@ class Weights:
         return float(self.absolute @ np.abs(point) + self.squared @ point**2 / 2)
 
 
+def _among(square: Array, marks: Array) -> Array:
+    return square.compress(marks, axis=0).compress(marks, axis=1)
+
+
+def _definite(hessian: Array, marks: Array, added: Array) -> Array:
+    """Some rows and columns, with `added` on the diagonal, such that a step on them is unique and descends."""
+    part = _among(hessian, marks)
+    diagonal = part.reshape(-1)[:: len(part) + 1]
+    diagonal += added[marks]
+    diagonal *= 1 + _DAMPING
+    if not len(part) or not lapack.dpotrf(part)[1]:
+        return part
+    part = unbent(part)
+    return part + np.diag(_DAMPING * part.diagonal())
+
+
+def along_quadratic(
+    found: Evaluation, origin: Array, weights: Callable[[float], Weights], strengths: Array
+) -> Iterator[Array]:
+    """The minimum at each strength, for a quadratic that is `found` at `origin`. The weights are linear in strength.
+
+    While its signs last, a lasso's minimum moves along a line, so one search serves many strengths.
+    """
+    point, everything, done = origin, np.ones(len(origin), dtype=bool), 0
+    rates = weights(1.0).absolute
+    is_lasso = np.array_equal(weights(1.0).squared, weights(0.0).squared)
+    while done < len(strengths):
+        now = weights(strengths[done])
+        hessian = _definite(found.hessian, everything, now.squared)
+        gradient = found.gradient + found.hessian @ (point - origin) + now.squared * point
+        start, point, done = point, sign_search(hessian, gradient, point, now.absolute), done + 1
+        yield point
+        if is_lasso and done < len(strengths):
+            active, direction = (point != 0) | (rates == 0), np.zeros(len(point))
+            direction[active] = Curvature(_among(hessian, active)).solve((rates * np.sign(point))[active])
+            falls = strengths[done - 1] - strengths[done:, None]
+            points = point + falls * direction
+            slopes = gradient + hessian @ (point - start) + falls * (hessian @ direction)
+            holds = np.where(
+                active, (points * point > 0) | (rates == 0), np.abs(slopes) <= strengths[done:, None] * rates
+            )
+            if count := int(np.append(holds.all(axis=1), False).argmin()):
+                point, done = points[count - 1], done + count
+                yield from points[:count]
+
+
 def sign_search(hessian: Array, gradient: Array, start: Array, absolute: Array) -> Array:
     """The minimum of the quadratic with this gradient at `start`, plus sum(absolute * |b|)."""
 
@@ -56,7 +104,7 @@ def sign_search(hessian: Array, gradient: Array, start: Array, absolute: Array) 
             signs[entering], active = -np.sign(slopes[entering]), active | entering
         while True:
             step = np.zeros(len(point))
-            step[active] = -Curvature(hessian[active][:, active]).solve((slopes + absolute * signs)[active])
+            step[active] = -Curvature(_among(hessian, active)).solve((slopes + absolute * signs)[active])
             backwards = active & (absolute > 0) & (point == 0) & (step * signs <= 0)
             if not backwards.any():
                 break
@@ -118,9 +166,7 @@ class Follower:
     def _target(self, weights: Weights, movable: Array) -> Array:
         point, gradient = self.point, self.now.gradient + weights.squared * self.point
         free = movable & ((point != 0) | (np.abs(gradient) >= _NEARLY_FREE * weights.absolute))
-        hessian = unbent(self.now.hessian[free][:, free] + np.diag(weights.squared[free]))
-        hessian[np.diag_indices_from(hessian)] *= 1 + _DAMPING
-        target = point.copy()
+        hessian, target = _definite(self.now.hessian, free, weights.squared), point.copy()
         target[free] = sign_search(hessian, gradient[free], point[free], weights.absolute[free])
         return target
 
@@ -146,10 +192,11 @@ class Follower:
             return hessian
         return hessian + np.outer(seen, seen / (seen @ step)) - np.outer(expected, expected / (expected @ step))
 
-    def degrees(self, point: Array, weights: Weights) -> float:
-        """The effective number of coefficients."""
-        active = (point != 0) | (weights.absolute == 0)
-        if not (squared := weights.squared[active]).any():
-            return float(active.sum())
-        variances = Curvature(unbent(self.now.hessian[active][:, active]) + np.diag(squared)).inverse().diagonal()
-        return float(np.sum(1 - squared * variances))
+
+def freedom(hessian: Array, point: Array, weights: Weights) -> Array:
+    """The effective degrees of freedom of each coefficient."""
+    active = (point != 0) | (weights.absolute == 0)
+    degrees = 1.0 * active
+    if (squared := weights.squared[active]).any():
+        degrees[active] -= squared * Curvature(unbent(_among(hessian, active)) + np.diag(squared)).inverse().diagonal()
+    return degrees

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,23 +11,23 @@ from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError, InputError, listed
 from lossmith.families.modifiers.mixture import Mixture
 from lossmith.families.modifiers.recorded import underlying
-from lossmith.families.penalties import penalty_named
+from lossmith.families.penalties import Lasso, penalty_named
+from lossmith.hypotheses.additive import AdditivePredictors
 from lossmith.hypotheses.designs.conditioning import Basis
-from lossmith.hypotheses.linear import Linear
+from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.hypotheses.path import Path, PenalisedPredictors
 from lossmith.model.fitted import Model, Training, Uncertainty
 from lossmith.model.inference.shrinkage import Shrunk
 from lossmith.model.objective import LikelihoodObjective, RowLoss
+from lossmith.model.penalties.curves import curves_of, is_wide
 from lossmith.model.penalties.path import Stop, Walker
-from lossmith.model.penalties.setup import PenaltySetup, set_up_penalty
+from lossmith.model.penalties.setup import PenaltySetup, set_up_mixture, set_up_penalty
+from lossmith.model.penalties.validation import cross_validate
 from lossmith.model.problem import Problem
 from lossmith.model.setup import Setup
+from lossmith.model.smooths.posterior import without_groups
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.history import History
-from lossmith.tables.batches import Batches
-from lossmith.tables.folds import folds
-from lossmith.tables.large.partitioned import Surveyed
-from lossmith.tables.large.partitions import needs_memory
 
 # The weakest strength of a lasso's path, as a share of the strongest: with more rows than columns, and with fewer.
 _TALL_RANGE, _WIDE_RANGE = 1e-4, 1e-3
@@ -34,6 +35,8 @@ _TALL_RANGE, _WIDE_RANGE = 1e-4, 1e-3
 _RIDGE_RANGE = (1e3, 1e-5)
 # On the way to a strength that was given, each rung is this share of the last.
 _RUNG = 0.3
+# At this multiple of the strongest strength, only the curves are fitted.
+_OVERWHELMING = 1e4
 
 _FROZEN = (
     "At this strength the mean fits some rows so closely that the scale has no estimate. The other parameters are "
@@ -44,32 +47,42 @@ _FROZEN = (
 def fit_penalised(problem: Problem) -> Model:
     """The mode of the posterior under the prior that the recipe's penalty stands for."""
     penalty = penalty_named(problem.recipe.methods["penalty"])
-    problem.refuse_smooths()
+    if all(not product.parts for encoder in problem.encoders for product in encoder.plain.products):
+        raise InputError(
+            "The model has only intercepts and smooths, which are never penalised. Add terms, or leave out the penalty."
+        )
     if isinstance(underlying(problem.family), Mixture):
-        raise InputError(
-            "A mixture has many maxima, and a path of penalties would follow a poor one. "
-            "Choose the columns with a single component, then fit the mixture without a penalty."
-        )
-    if all(not product.parts for encoder in problem.encoders for product in encoder.products):
-        raise InputError(
-            "The model has only intercepts, which are never penalised. Add terms, or leave out the penalty."
-        )
+        if problem.has_smooths:
+            raise InputError("A mixture takes smooths or a penalty, but not both. Leave one of them out.")
+        return _fit(problem, set_up_mixture(problem, penalty), is_mixture=True)
+    if not problem.has_smooths:
+        return _fit(problem, set_up_penalty(problem, penalty, None))
+    curves = curves_of(problem)
+    if is_wide(problem) and penalty.l1_ratio:
+        # Without the plain columns their part was taken for noise, and the curves came out too smooth.
+        first = _fit(curves.problem, set_up_penalty(curves.problem, Lasso(choose="bic", steps=30), curves))
+        curves = curves_of(problem, first)
+    return _fit(curves.problem, set_up_penalty(curves.problem, penalty, curves))
+
+
+def _fit(problem: Problem, setup: PenaltySetup, is_mixture: bool = False) -> Model:
+    penalty = setup.penalty
     is_validated = penalty.choose in ("cv", "1se") and not isinstance(penalty.strength, float)
-    if is_validated and isinstance(problem.table, Surveyed):
-        raise needs_memory("Cross-validating a penalty, unlike choose='bic' or a given strength,")
-    setup = set_up_penalty(problem, penalty)
-    walker = Walker(setup, setup.batches)
-    rungs, strengths = _strengths(walker)
-    stops = _walk(walker, rungs, strengths)
-    if not stops and len(strengths) > 1:
+    # With several predictors a step is dear, and strengths that nobody named are only there to choose from.
+    walker = Walker(setup, setup.batches, is_rough=penalty.strength is None and len(setup.spans) > 1)
+    rungs, strengths = _rising_strengths(walker) if is_mixture else _strengths(walker)
+    if not (stops := _walk(walker, rungs, strengths, may_end=not is_mixture)):
         raise _no_optimum(problem, strengths[0])
-    held_out = np.full((penalty.folds, len(stops)), np.nan), np.ones(penalty.folds)
+    strengths, order = strengths[: len(stops)], slice(None, None, -1 if is_mixture else 1)
+    by_fold, weights = np.full((penalty.folds, len(stops)), np.nan), np.ones(penalty.folds)
     if is_validated:
-        held_out = _cross_validate(problem, setup, rungs, strengths[: len(stops)])
-    path = _path(walker, strengths[: len(stops)], stops, *held_out) if stops else None
-    if path is None or (best := walker.polished(path.strength, stops[path.chosen])) is None:
-        raise _no_optimum(problem, strengths[0] if path is None else path.strength)
-    return _model(problem, walker, path, best, float(held_out[0][:, path.chosen].sum()))
+        by_fold, weights = cross_validate(problem, setup, rungs, strengths)
+        if len(stops) > 1 and np.isnan(by_fold.sum(axis=0)).all():
+            raise ConvergenceError("Some fold has no optimum at any strength. Use more folds, or choose='bic'.")
+    path = _path(walker, strengths[order], stops[order], by_fold[:, order], weights)
+    if (best := walker.polished(path.strength, stops[order][path.chosen])) is None:
+        raise _no_optimum(problem, path.strength)
+    return _model(problem, walker, path, best, float(by_fold[:, order][:, path.chosen].sum()))
 
 
 def _no_optimum(problem: Problem, strength: float) -> ConvergenceError:
@@ -79,24 +92,43 @@ def _no_optimum(problem: Problem, strength: float) -> ConvergenceError:
     )
 
 
-def _strengths(walker: Walker) -> tuple[Array, Array]:
-    """Rungs that only lead to the path, and the path."""
+def _range(walker: Walker, slopes: Callable[[], Array]) -> tuple[float, float]:
+    """The strongest and weakest strengths worth trying. A lasso that matches the `slopes` leaves no coefficient."""
     setup, weight = walker.setup, walker.whole.weight
-    penalty, penalised = setup.penalty, setup.usable & ~setup.is_intercept
+    penalty, penalised = setup.penalty, setup.usable & ~setup.is_free
     if not penalised.any():
         raise InputError("No column varies, so there is nothing to penalise. Check the table.")
     if penalty.l1_ratio:
-        top = float(np.max(np.abs(walker.gradient()[penalised]) / setup.per_row.absolute[penalised])) / weight or 1
-        bottom = top * (_TALL_RANGE if walker.whole.rows > penalised.sum() else _WIDE_RANGE)
-        top *= 1 + 1e-9
-    else:
-        spreads = (
-            setup.joined("spreads") if setup.is_intercept.any() else np.hypot(*map(setup.joined, ("spreads", "means")))
+        top = (
+            float(np.max(np.abs(slopes()[penalised]) / setup.per_row_at(walker.point).absolute[penalised])) / weight
+            or 1
         )
-        curvatures = np.concatenate([spreads[span] ** 2 / setup.units[k] ** 2 for k, span in setup.spans.items()])
-        curvatures[next(iter(setup.spans.values()))] *= _information(walker)
-        ratios = curvatures[penalised] / setup.per_row.squared[penalised]
-        top, bottom = _RIDGE_RANGE[0] * ratios.max(), _RIDGE_RANGE[1] * np.quantile(ratios, 0.1)
+        return top * (1 + 1e-9), top * (_TALL_RANGE if walker.whole.rows > penalised.sum() else _WIDE_RANGE)
+    spreads = (
+        setup.joined("spreads") if setup.is_intercept.any() else np.hypot(*map(setup.joined, ("spreads", "means")))
+    )
+    curvatures = np.concatenate([spreads[span] ** 2 / setup.units[k] ** 2 for k, span in setup.spans.items()])
+    curvatures[next(iter(setup.spans.values()))] *= _information(walker)
+    ratios = curvatures[penalised] / setup.per_row.squared[penalised]
+    return _RIDGE_RANGE[0] * ratios.max(), _RIDGE_RANGE[1] * np.quantile(ratios, 0.1)
+
+
+def _rising_strengths(walker: Walker) -> tuple[Array, Array]:
+    """As `_strengths`, for a walk that starts without a penalty."""
+    penalty, follower = walker.setup.penalty, walker.follower
+    top, bottom = _range(walker, lambda: walker.spread(follower.now.hessian.diagonal() * follower.point))
+    if penalty.strength is None:
+        return np.zeros(0), np.geomspace(bottom, top, penalty.steps)
+    given = np.atleast_1d(penalty.strength)[::-1]
+    return given[0] * _RUNG ** np.arange(3, 0, -1), given
+
+
+def _strengths(walker: Walker) -> tuple[Array, Array]:
+    """Rungs that only lead to the path, and the path."""
+    setup, penalty = walker.setup, walker.setup.penalty
+    top, bottom = _range(walker, walker.gradient)
+    if setup.curves is not None and list(walker.walk([_OVERWHELMING * top])):
+        top, bottom = _range(walker, walker.gradient)
     if penalty.strength is None:
         return np.zeros(0), np.geomspace(top, bottom, penalty.steps)
     given = np.atleast_1d(penalty.strength)
@@ -113,34 +145,17 @@ def _information(walker: Walker) -> float:
     return abs(float(walker.follower.now.hessian[0, 0])) / walker.whole.weight or 1.0
 
 
-def _walk(walker: Walker, rungs: Array, strengths: Array) -> list[Stop]:
-    """The optima along the path, which ends early once there are nearly as many coefficients as rows."""
+def _walk(walker: Walker, rungs: Array, strengths: Array, may_end: bool) -> list[Stop]:
+    """The optima along the path, which `may_end` early once there are nearly as many coefficients as rows."""
     setup, stops = walker.setup, []
     # A lasso past half the rows is seldom wanted, and slow where the scale has to be fitted beside it.
     most = walker.whole.rows * (0.5 if setup.follows_scale and setup.penalty.l1_ratio else 0.99)
     for index, stop in enumerate(walker.walk([*rungs, *strengths])):
         if index >= len(rungs):
             stops.append(stop)
-            if setup.penalty.strength is None and stop.degrees > most:
+            if may_end and setup.penalty.strength is None and stop.degrees > most:
                 break
     return stops
-
-
-def _cross_validate(problem: Problem, setup: PenaltySetup, rungs: Array, strengths: Array) -> tuple[Array, Array]:
-    """The held-out loss by fold and strength, NaN where a fold's path has ended, and the weight of each fold."""
-    table, label, count = problem.table, problem.inputs.labels[0], setup.penalty.folds
-    strata = label if problem.family.domain.discrete and label in table else None
-    losses, weights, (batch,) = np.full((count, len(strengths)), np.nan), np.empty(count), setup.batches.batches
-    for fold, (train, test) in enumerate(
-        folds(table, count, seed=problem.recipe.methods.get("seed", 0), strata=strata)
-    ):
-        held_out = LikelihoodObjective(setup.loss, Batches([batch.take(test)]))
-        stops = list(Walker(setup, Batches([batch.take(train)])).walk([*rungs, *strengths]))[len(rungs) :]
-        losses[fold, : len(stops)], weights[fold] = (
-            [held_out.evaluate(s.point, 0).value for s in stops],
-            held_out.weight,
-        )
-    return losses, weights
 
 
 def _released(setup: PenaltySetup, losses: Array) -> tuple[Array, Array]:
@@ -170,21 +185,18 @@ def _path(walker: Walker, strengths: Array, stops: list[Stop], by_fold: Array, f
         chosen = int(np.argmin(np.nan_to_num(held_out, nan=np.inf)))
         if penalty.choose == "1se":
             chosen = int(np.argmax(held_out <= held_out[chosen] + weight * errors[chosen]))
-    values = np.array([np.concatenate(list(_values(setup, stop.point).values())) for stop in stops])
-    nonzero = np.count_nonzero(values, axis=1) - np.array(
-        [np.count_nonzero(s.point[setup.is_intercept]) for s in stops]
-    )
+    points = np.array([stop.point for stop in stops]).T
+    by_predictor = setup.values(points)
+    plain = [len(values) if setup.curves is None else setup.curves.plain(k) for k, values in by_predictor.items()]
+    values = np.concatenate([each[:count] for each, count in zip(by_predictor.values(), plain, strict=True)]).T
+    nonzero = np.count_nonzero(values, axis=1) - np.count_nonzero(points[setup.is_intercept], axis=0)
     return Path(penalty, strengths, chosen, nonzero, degrees, losses / weight, held_out / weight, errors, values)
 
 
-def _values(setup: PenaltySetup, point: Array) -> dict[int, Array]:
-    return {k: setup.columns[slot].values(point[setup.spans[k]]) for k, slot in setup.loss.hypothesis.used.items()}
-
-
 def _model(problem: Problem, walker: Walker, path: Path, best: Stop, held_out: float) -> Model:
-    setup, dispersion, values = walker.setup, walker.setup.dispersion, _values(walker.setup, best.point)
+    setup, dispersion, values = walker.setup, walker.setup.dispersion, walker.setup.values(best.point)
     is_rotated = any(columns.rotation is not None for columns in setup.columns)
-    has_errors = not (path.penalty.l1_ratio or is_rotated or walker.corners.switches)
+    has_errors = not (path.penalty.l1_ratio or is_rotated or walker.corners.switches or setup.curves)
     shift = 0.0
     if dispersion is not None:
         # Where no covariance will widen the predictions, the rows held out say how far off they are.
@@ -198,19 +210,24 @@ def _model(problem: Problem, walker: Walker, path: Path, best: Stop, held_out: f
         uncertainty, prior_share = _ridge_uncertainty(walker, path.strength, shift, best.degrees)
         training = Shrunk(whole, point, prior_share)
     by_predictor = tuple(values.get(k) for k in range(len(problem.slots)))
+    predictors: LinearPredictors = PenalisedPredictors(problem.encoders, whole.bases, problem.slots, by_predictor, path)
+    if (curves := setup.curves) is not None:
+        terms = tuple(term for k, span in setup.spans.items() for term in curves.described(k, best.freedom[span]))
+        bases = tuple(map(without_groups, problem.encoders, whole.bases))
+        predictors = AdditivePredictors(problem.encoders, bases, problem.slots, by_predictor, terms, 0, path)
     return Model(
         problem.recipe,
         problem.likelihood,
         problem.inputs,
         problem.held,
-        PenalisedPredictors(problem.encoders, whole.bases, problem.slots, by_predictor, path),
+        predictors,
         -loss,
         walker.whole.rows,
         walker.whole.weight,
         best.degrees + (dispersion is not None),
         uncertainty,
         History.of([loss / walker.whole.weight]),
-        (*problem.notes, *_notes(problem, setup), *[_FROZEN] * best.is_frozen),
+        (*problem.notes, *_notes(problem, setup), *(curves.notes if curves else ()), *[_FROZEN] * best.is_frozen),
         training,
     )
 
@@ -234,7 +251,7 @@ def _ridge_uncertainty(walker: Walker, strength: float, shift: float, degrees: f
         whole = np.zeros((len(working), len(working)))
         whole[np.ix_(working, working)] = square
         for _ in range(2):
-            whole = np.concatenate(list(_values(setup, whole).values())).T
+            whole = np.concatenate(list(setup.values(whole).values())).T
         return whole if dispersion is None else np.pad(whole / math.exp(dispersion.power * shift), (0, 1))
 
     covariance, method = of_values(inverse), "Bayesian, under the ridge's Gaussian prior"
@@ -244,8 +261,8 @@ def _ridge_uncertainty(walker: Walker, strength: float, shift: float, degrees: f
 
 
 def _notes(problem: Problem, setup: PenaltySetup) -> list[str]:
-    names = [problem.encoders[slot].names for slot in setup.loss.hypothesis.used.values()]
     if any(columns.rotation is not None for columns in setup.columns) or setup.usable.all():
         return []
-    constant = dict.fromkeys(np.concatenate(names)[~setup.usable].tolist())
+    names = ((problem.encoders[slot].names, setup.spans[k]) for k, slot in setup.loss.hypothesis.used.items())
+    constant = dict.fromkeys(own[j] for own, span in names for j in np.flatnonzero(~setup.usable[span]))
     return [f"{listed(constant)} never vary, so their coefficients are zero."]

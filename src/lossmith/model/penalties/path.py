@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,8 @@ from lossmith.model.kinks.corners import find_corners, typical_widths, with_widt
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.penalties.setup import PenaltySetup
 from lossmith.model.problem import Batch
-from lossmith.solvers.proximal import Follower, Weights
+from lossmith.model.squares import SquaresObjective, by_squares
+from lossmith.solvers.proximal import Follower, Weights, along_quadratic, freedom
 from lossmith.tables.batches import Batches
 
 # Up to this many coefficients, all are in the Hessian. With more, only those that are not zero or soon may not be.
@@ -24,51 +25,73 @@ _STEPS, _WORTH_A_PASS = 400, 0.8
 # Kinks are rounded over these shares of the rows' typical distance from them: the first on a path, and all at its end.
 _ROUNDING = (0.05, *10.0 ** -np.arange(2, 9))
 # Squared distances from the optimum, in standard errors, from which one last step is enough.
-_EXACT, _SMALL, _LARGE = 1e-12, 1e-8, 1e-3
+_EXACT, _SMALL, _LARGE, _ROUGH = 1e-12, 1e-8, 1e-3, 1e-2
 # A shape this far from its start is on a plateau, from which no gradient would bring it back.
 _PLATEAU = 6.0
 
 
 @dataclass(frozen=True)
 class Stop:
-    """The optimum at one strength, with the sum of its rows' losses and its degrees of freedom.
+    """The optimum at one strength, with the sum of its rows' losses and each coefficient's degrees of freedom.
 
     With `is_frozen`, only the mean's coefficients were free to move: the scale had begun to collapse.
     """
 
     point: Array
     loss: float
-    degrees: float
+    freedom: Array
     is_frozen: bool
+
+    @property
+    def degrees(self) -> float:
+        return float(self.freedom.sum())
 
 
 class Walker:
-    """The state of one walk over these rows: the last optimum, and the coefficients that are being worked on."""
+    """The state of one walk over these rows: the last optimum, and the coefficients that are being worked on.
+
+    With `is_rough`, as for a fold, each optimum is wanted only to a small part of a standard error.
+    """
 
     _slopes: Array
 
-    def __init__(self, setup: PenaltySetup, batches: Batches[Batch]) -> None:
+    def __init__(self, setup: PenaltySetup, batches: Batches[Batch], is_rough: bool = False) -> None:
         self.setup, self.whole = setup, LikelihoodObjective(setup.loss, batches)
         self.point, self.corners = setup.null, find_corners(self.whole, setup.null)
         self.distances, self.degrees = typical_widths(self.whole, self.point, self.corners), 0.0
         self.widths = _ROUNDING[0] * self.distances
-        self.is_frozen = False
+        self.is_frozen, self.tolerance = False, _ROUGH if is_rough else _LARGE if setup.loss.compiled else _SMALL
         self.is_screened = bool(setup.penalty.l1_ratio) and setup.usable.sum() > _ALL_WORKING
-        self._work_on(setup.is_intercept if self.is_screened else setup.usable)
+        self._work_on(setup.is_free | (self.point != 0) if self.is_screened else setup.usable)
 
     def gradient(self) -> Array:
         """In all the coefficients, working or not."""
+        if not self.is_screened and np.array_equal(self.follower.point, self.point[self.working]):
+            return self.spread(self.follower.now.gradient)
         return with_widths(self.whole, self.corners, self.widths).evaluate(self.point, 1).gradient
+
+    def spread(self, values: Array) -> Array:
+        """Values for the working coefficients, each in its place among all."""
+        whole = np.zeros(len(self.working))
+        whole[self.working] = values
+        return whole
+
+    def _stop(self, loss: float, weights: Weights) -> Stop:
+        degrees = freedom(self.follower.now.hessian, self.point[self.working], weights[self.working])
+        return Stop(self.point, loss, self.spread(degrees), self.is_frozen)
 
     def weights(self, strength: float) -> Weights:
         per_row, total = self.setup.per_row_at(self.point), strength * self.whole.weight
-        return Weights(total * per_row.absolute, total * per_row.squared)
+        return Weights(total * per_row.absolute, total * per_row.squared + self.setup.precision)
 
-    def walk(self, strengths: Iterable[float]) -> Iterator[Stop]:
+    def walk(self, strengths: Sequence[float]) -> Iterator[Stop]:
         """The optimum at each strength, for as long as there is one."""
+        if isinstance(self.objective, SquaresObjective) and len(self.setup.spans) == 1 and not self.is_screened:
+            yield from self._along_quadratic(np.array(strengths))
+            return
         for strength in strengths:
             self._round(_ROUNDING[0])
-            last, tolerance = self.point, _LARGE if self.setup.loss.compiled else _SMALL
+            last, tolerance = self.point, self.tolerance
             stop = self.solve(strength, tolerance)
             if stop is None and self.setup.follows_scale and not self.is_frozen:
                 self._return_to(last, is_frozen=True)
@@ -77,10 +100,17 @@ class Walker:
                 return
             yield stop
 
+    def _along_quadratic(self, strengths: Array) -> Iterator[Stop]:
+        follower = self.follower
+        points = along_quadratic(follower.now, follower.point, lambda at: self.weights(at)[self.working], strengths)
+        for strength, point in zip(strengths, points, strict=True):
+            self.point = self.spread(point)
+            yield self._stop(follower.expected(point), self.weights(strength))
+
     def _return_to(self, point: Array, is_frozen: bool) -> None:
         self.point, self.is_frozen = point, is_frozen
         if self.is_screened:
-            self._work_on(self.setup.is_intercept | (point != 0))
+            self._work_on(self.setup.is_free | (point != 0))
         else:
             self.follower.move_to(point[self.working])
 
@@ -89,11 +119,10 @@ class Walker:
         self._return_to(near.point, near.is_frozen)
         if self.corners.switches:
             return self._sharpened(strength)
-        if (stop := self.solve(strength, _EXACT)) is None or not self.setup.per_row.squared.any():
+        if (stop := self.solve(strength, _EXACT)) is None or not self.weights(strength).squared.any():
             return stop
         self.follower.move_to(stop.point[self.working])
-        degrees = self.follower.degrees(self.follower.point, self.weights(strength)[self.working])
-        return dataclasses.replace(stop, degrees=degrees)
+        return self._stop(stop.loss, self.weights(strength))
 
     def _sharpened(self, strength: float) -> Stop | None:
         """Ever less rounding, for as long as float64 can follow. The degrees of freedom are those of the most."""
@@ -105,7 +134,8 @@ class Walker:
             stops.append(stop)
         if len(stops) < len(_ROUNDING) // 2:
             return None
-        return dataclasses.replace(stops[-1], degrees=stops[-(self.setup.penalty.l1_ratio == 1)].degrees)
+        is_shrunk = self.weights(strength).squared.any()
+        return dataclasses.replace(stops[-1], freedom=stops[0 if is_shrunk else -1].freedom)
 
     def _round(self, share: float) -> None:
         if self.corners.switches:
@@ -117,7 +147,7 @@ class Walker:
             self._follow()
 
     def _follow(self) -> None:
-        self.objective = with_widths(self.exact, self.corners, self.widths)
+        self.objective = by_squares(self.exact) or with_widths(self.exact, self.corners, self.widths)
         self.follower = Follower(self.objective, self.point[self.working])
 
     def solve(self, strength: float, tolerance: float) -> Stop | None:
@@ -128,8 +158,9 @@ class Walker:
             self._slopes, weights = self.gradient() if self.is_screened else self._slopes, self.weights(strength)
             if not self._admit(weights):
                 loss = self.exact.evaluate(self.point[self.working], 0).value if self.corners.switches else loss
-                self.degrees = self.follower.degrees(self.point[self.working], weights[self.working])
-                return Stop(self.point, loss, self.degrees, self.is_frozen)
+                stop = self._stop(loss, weights)
+                self.degrees = stop.degrees
+                return stop
         return None
 
     def _minimise(self, strength: float, tolerance: float) -> float | None:
@@ -160,11 +191,11 @@ class Walker:
         """If a zero outside the working coefficients wants to move, bring it in with others that are near to."""
         if not self.is_screened:
             return False
-        zero = self.setup.usable & ~self.setup.is_intercept & (self.point == 0)
+        zero = self.setup.usable & ~self.setup.is_free & (self.point == 0)
         pressure = np.where(zero, np.abs(self._slopes), 0) / np.where(zero, weights.absolute, 1)
         if not (pressure[~self.working] > 1 + 1e-9).any():
             return False
-        working = self.setup.is_intercept | (self.point != 0)
+        working = self.setup.is_free | (self.point != 0)
         best = np.argsort(-pressure)[: _SPARE + working.sum() // 2]
         working[best[pressure[best] > 0]] = True
         self._work_on(working)
@@ -181,11 +212,9 @@ class Walker:
         self._slopes = self.gradient() if self.is_screened else np.zeros(0)
 
     def _leave_plateaus(self) -> None:
-        setup, likelihood, point = self.setup, self.setup.loss.likelihood, self.point.copy()
-        parameters = likelihood.family.parameters
-        for k, span in setup.spans.items():
-            is_shape = likelihood.unit_free[k] and parameters[k].option != parameters[0].option
-            if is_shape and setup.is_intercept[span].sum() == 1 and not point[span][1:].any():
+        setup, point = self.setup, self.point.copy()
+        for span in (setup.spans[k] for k in setup.loss.likelihood.free_shapes):
+            if setup.is_intercept[span].sum() == 1 and not point[span][1:].any():
                 place = np.count_nonzero(self.working[: span.start])
                 if abs(self.follower.now.hessian[place, place]) < 1e-3 * min(self.whole.weight / self.whole.rows, 1):
                     cold = setup.cold[span.start]

@@ -7,6 +7,7 @@ import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
@@ -15,13 +16,16 @@ from lossmith.families.penalties import Penalty
 from lossmith.hypotheses.designs.design import CHUNK_CELLS, Design, Ones
 from lossmith.hypotheses.designs.scaling import first_row, narrowed, power_sums, shifted
 from lossmith.hypotheses.formulas.encoder import Encoder
-from lossmith.hypotheses.linear import Linear, spans_of
+from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.model import diagnosis
+from lossmith.model.mixtures.fitting import fit_mixture
 from lossmith.model.objective import LikelihoodObjective, RowLoss
 from lossmith.model.optimise import optimise
+from lossmith.model.penalties.curves import Curves
 from lossmith.model.problem import Batch, Problem
 from lossmith.model.scale import Dispersion, has_scale, scaling_power
 from lossmith.model.setup import set_up
+from lossmith.model.squares import by_squares
 from lossmith.model.starts.values import start_values
 from lossmith.solvers.proximal import Weights
 from lossmith.tables.batches import Batches
@@ -49,6 +53,10 @@ class Columns:
         values[: self.has_intercept] -= self.origin @ values
         return values
 
+    def coefficients(self, values: Array) -> Array:
+        """The inverse of `values`, without a rotation."""
+        return values + (np.arange(len(values)) < self.has_intercept) * (self.origin @ values)
+
     def apply(self, design: Design) -> Design:
         if self.rotation is None:
             return shifted(design, self.origin).compacted()
@@ -68,6 +76,8 @@ class PenaltySetup:
 
     Beside the log-likelihood, the penalty counts sigma ** `power` times. A penalty that ignored sigma would weaken as
     the fit improved, and the path would jump from no coefficients to all. At `null`, log sigma is `log_scale`.
+
+    The last coefficients of a predictor may belong to `curves`. For a mixture, `null` is the optimum without a penalty.
     """
 
     penalty: Penalty
@@ -80,6 +90,7 @@ class PenaltySetup:
     power: float
     log_scale: float
     dispersion: Dispersion | None
+    curves: Curves | None = None
 
     @property
     def spans(self) -> dict[int, slice]:
@@ -92,7 +103,7 @@ class PenaltySetup:
     @cached_property
     def per_row(self) -> Weights:
         """The penalty at strength 1, on the scale of one row's loss."""
-        penalty, scales, unit = self.penalty, self.joined("scales"), 1.0
+        penalty, scales, unit = self.penalty, self.joined("scales") * ~self.is_free, 1.0
         if penalty.standardize:
             first = next(iter(self.units.values()))
             for k, span in self.spans.items():
@@ -127,9 +138,31 @@ class PenaltySetup:
         return marks
 
     @cached_property
+    def is_free(self) -> Array:
+        """Which coefficients the penalty leaves alone."""
+        marks = self.is_intercept.copy()
+        for k, span in self.spans.items() if self.curves else ():
+            marks[span.stop - len(cast(Curves, self.curves).precision(k)) : span.stop] = True
+        return marks
+
+    @cached_property
+    def precision(self) -> Array:
+        """Of the curves' own priors, beside a loss that may have its dispersion held."""
+        precision = np.zeros(len(self.null))
+        if self.curves is not None:
+            precision[self.is_free & ~self.is_intercept] = np.concatenate([*map(self.curves.precision, self.spans)])
+            precision *= math.exp(self.power * (self.log_scale - self.curves.log_scale)) if self.dispersion else 1
+        return precision
+
+    @cached_property
     def usable(self) -> Array:
         """A column that never varies keeps a coefficient of zero."""
-        return self.is_intercept | (self.joined("scales") > 0)
+        return self.is_free | (self.joined("scales") > 0)
+
+    def values(self, point: Array) -> dict[int, Array]:
+        """The solver's coefficients (or a matrix with a row for each) as those of each predictor's own columns."""
+        found = {k: self.columns[slot].values(point[self.spans[k]]) for k, slot in self.loss.hypothesis.used.items()}
+        return found if self.curves is None else {k: self.curves.values(k, each) for k, each in found.items()}
 
     def objective(self, batches: Batches[Batch], working: Array) -> LikelihoodObjective:
         """The loss of these rows in the coefficients marked as `working`."""
@@ -151,10 +184,11 @@ def _narrowed(places: list[tuple[int, Array]], batch: Batch) -> Batch:
     return dataclasses.replace(batch, designs=tuple(narrowed(batch.designs[s], part).compacted() for s, part in places))
 
 
-def set_up_penalty(problem: Problem, penalty: Penalty) -> PenaltySetup:
+def set_up_penalty(problem: Problem, penalty: Penalty, curves: Curves | None) -> PenaltySetup:
     intercepts = [Encoder(tuple(p for p in encoder.products if not p.parts)) for encoder in problem.encoders]
     bare = set_up(problem.with_first_columns(intercepts))
-    cold = start_values(bare.pilot)
+    cold, squares = start_values(bare.pilot), by_squares(bare.objective)
+    bare = bare if squares is None else dataclasses.replace(bare, objective=squares, pilot=squares)
     if not (solution := optimise(bare.objective, cold, bare.pilot)).succeeded:
         raise diagnosis.failure(bare, cold, solution)
     null = solution.point
@@ -170,18 +204,42 @@ def set_up_penalty(problem: Problem, penalty: Penalty) -> PenaltySetup:
         held[1], slots[1] = math.exp(log_scale), None
         settings = problem.recipe.settings | {str(problem.family.parameters[1].option): math.exp(log_scale)}
         likelihood = dataclasses.replace(problem.recipe, settings=settings).likelihood(problem.family)
-    columns = tuple(_columns(problem.batches, j, bool(e.names), penalty) for j, e in enumerate(intercepts))
+    problem = dataclasses.replace(
+        curves.mixed if curves else problem, likelihood=likelihood, held=tuple(held), slots=tuple(slots)
+    )
+    columns, batches, loss = _in_columns(problem, penalty, bare.objective.loss.compiled, may_rotate=curves is None)
+    starts = np.zeros((2, loss.hypothesis.size))
+    for k, span in loss.hypothesis.spans.items():
+        own = bare.hypothesis.spans[k]
+        starts[:, span][:, : own.stop - own.start] = null[own], cold[own]
+    return PenaltySetup(
+        penalty, columns, batches, loss, starts[0], starts[1], units, power, log_scale, dispersion, curves
+    )
+
+
+def set_up_mixture(problem: Problem, penalty: Penalty) -> PenaltySetup:
+    """Intercepts alone cannot tell components apart by their slopes, so the path starts from the best free maximum."""
+    free = fit_mixture(set_up(problem))
+    training, values = free.require_training("A penalty"), cast(LinearPredictors, free.predictors).values
+    columns, batches, loss = _in_columns(problem, penalty, training.setup.objective.loss.compiled, may_rotate=False)
+    start = np.concatenate(
+        [columns[slot].coefficients(np.asarray(values[k])) for k, slot in loss.hypothesis.used.items()]
+    )
+    units = _units(LikelihoodObjective(loss, batches), start)
+    return PenaltySetup(penalty, columns, batches, loss, start, start, units, 0.0, 0.0, None)
+
+
+def _in_columns(
+    problem: Problem, penalty: Penalty, compiled: bool, may_rotate: bool
+) -> tuple[tuple[Columns, ...], Batches[Batch], RowLoss]:
+    has_intercepts = (any(not product.parts for product in encoder.products) for encoder in problem.encoders)
+    columns = tuple(_columns(problem.batches, j, has, penalty, may_rotate) for j, has in enumerate(has_intercepts))
     sizes = [len(each.scales) for each in columns]
     # This hypothesis is asked for values and gradients alone, so its Gram matrices need only have the right shape.
     grams = tuple(np.broadcast_to(0.0, (size, size)) for size in sizes)
-    is_level = tuple(np.zeros(n, dtype=bool) for n in sizes)
-    loss = RowLoss(likelihood, tuple(held), Linear(tuple(slots), grams, is_level), bare.objective.loss.compiled)
-    starts = np.zeros((2, loss.hypothesis.size))
-    for k, span in spans_of(slots, sizes).items():
-        own = bare.hypothesis.spans[k]
-        starts[:, span][:, : own.stop - own.start] = null[own], cold[own]
+    hypothesis = Linear(problem.slots, grams, tuple(np.zeros(size, dtype=bool) for size in sizes))
     batches = problem.batches.map(functools.partial(_applied, columns))
-    return PenaltySetup(penalty, columns, batches, loss, starts[0], starts[1], units, power, log_scale, dispersion)
+    return columns, batches, RowLoss(problem.likelihood, problem.held, hypothesis, compiled)
 
 
 def _applied(columns: tuple[Columns, ...], batch: Batch) -> Batch:
@@ -203,7 +261,7 @@ def _squared_scores(loss: RowLoss, point: Array, batch: Batch) -> Array:
     return (scores**2 / (1 if batch.weights is None else batch.weights)).sum(axis=1)
 
 
-def _columns(batches: Batches[Batch], slot: int, has_intercept: bool, penalty: Penalty) -> Columns:
+def _columns(batches: Batches[Batch], slot: int, has_intercept: bool, penalty: Penalty, may_rotate: bool) -> Columns:
     origin = first_row(batches.first.designs[slot]) * has_intercept
     sums, weight = batches.total(lambda batch: (power_sums(batch.designs[slot], batch.weights, origin), batch.weight))
     offsets, squares = sums / weight
@@ -211,7 +269,7 @@ def _columns(batches: Batches[Batch], slot: int, has_intercept: bool, penalty: P
     spreads, means = np.sqrt(np.where(variances > 1e-13 * squares, variances, 0)), origin + offsets
     sizes = spreads if has_intercept else np.sqrt(squares)
     scales = sizes if penalty.standardize else 1.0 * (sizes > 0)
-    if not penalty.l1_ratio and len(scales) > batches.rows + 1:
+    if may_rotate and not penalty.l1_ratio and len(scales) > batches.rows + 1:
         return _rotated(batches.batches[0].designs[slot], has_intercept, means * has_intercept, scales)
     origin = np.where((origin != 0) & (spreads > 0) & (np.abs(means) > _FAR * spreads), means, 0)
     return Columns(has_intercept, means - origin, spreads, scales, origin)

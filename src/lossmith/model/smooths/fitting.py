@@ -20,14 +20,14 @@ from lossmith.model.assembly import assemble
 from lossmith.model.fitted import Model, Uncertainty
 from lossmith.model.inference.shrinkage import Shrunk
 from lossmith.model.kinks.corners import find_corners
-from lossmith.model.problem import Problem, encode_all
+from lossmith.model.problem import Problem
 from lossmith.model.smooths import kinks as smooth_kinks
 from lossmith.model.smooths.exact import exact_fit
 from lossmith.model.smooths.growth import grown
 from lossmith.model.smooths.monotone import Monotone, confined
 from lossmith.model.smooths.posterior import describe, prior_share
 from lossmith.model.smooths.scale import scale_tilt
-from lossmith.model.smooths.setup import SmoothSetup, set_up_smooths
+from lossmith.model.smooths.setup import SmoothSetup, set_up_smooths, with_encoders
 from lossmith.model.smooths.starts import smooth_start
 from lossmith.model.squares import SquaresObjective
 from lossmith.model.starts.values import start_values
@@ -49,7 +49,7 @@ _PINCHED = 10.0
 
 
 @dataclass(frozen=True, eq=False)
-class _Mode:
+class Mode:
     """The posterior's curvature and the `degrees` of freedom of each coefficient are known at the point `before`."""
 
     posterior: Posterior
@@ -63,8 +63,22 @@ class _Mode:
         return found.value + float(found.gradient @ (self.solution.point - self.before))
 
 
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    setup: SmoothSetup
+    mode: Mode
+    history: Sequence[float]
+    notes: list[str]
+
+
 def fit_smooths(problem: Problem) -> Model:
     """The posterior mode, with the strength of each prior chosen by marginal likelihood."""
+    found = choose_smoothness(problem)
+    return _finish(found.setup, found.mode, found.history, found.notes) if isinstance(found, Chosen) else found
+
+
+def choose_smoothness(problem: Problem) -> Chosen | Model:
+    """The splines and strengths or, for rows without noise, the limiting model."""
     _refuse_single_rows(problem)
     last_loss = math.inf
     while True:
@@ -81,9 +95,8 @@ def fit_smooths(problem: Problem) -> Model:
         is_pinched = min(mode.loss - free_loss, last_loss - mode.loss) > _PINCHED
         encoders, notes = grown(setup, free.solution.point, free.degrees, is_pinched)
         if encoders == problem.encoders:
-            return _finish(setup, mode, solution.history, notes)
-        batches, last_loss = encode_all(problem.table, problem.family, problem.inputs, encoders), mode.loss
-        problem = dataclasses.replace(problem, encoders=encoders, batches=batches)
+            return Chosen(setup, mode, solution.history, notes)
+        problem, last_loss = with_encoders(problem, encoders), mode.loss
 
 
 def _refuse_single_rows(problem: Problem) -> None:
@@ -178,7 +191,7 @@ def _choose_from_cold(setup: SmoothSetup, cold: Array) -> tuple[Posterior, Solut
     return posterior, solution
 
 
-def _mode(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> _Mode:
+def _mode(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> Mode:
     point, solution = chosen.point, chosen
     if chosen.succeeded:
         solution = posterior.minimise(point, max(1e-7, smoothness.blur(posterior, point)))
@@ -190,10 +203,10 @@ def _mode(setup: SmoothSetup, posterior: Posterior, chosen: Solution) -> _Mode:
     # The last step is too short to change the curvature, which is known at the point before it.
     before = solution.point - solution.step if solution.stop is Stop.CONVERGED else solution.point
     before = point if np.allclose(before, point, rtol=1e-12, atol=0) else before
-    return _Mode(posterior, solution, before, posterior.degrees(before))
+    return Mode(posterior, solution, before, posterior.degrees(before))
 
 
-def _confined(setup: SmoothSetup, free: _Mode) -> _Mode:
+def _confined(setup: SmoothSetup, free: Mode) -> Mode:
     cone = Monotone(setup)
     if not cone.curves or np.array_equal(cone.entered(free.solution.point), free.solution.point):
         return free
@@ -202,10 +215,10 @@ def _confined(setup: SmoothSetup, free: _Mode) -> _Mode:
         raise _failure(setup, solution)
     if free.solution.stop is Stop.BOUNDARY:
         solution = dataclasses.replace(solution, stop=Stop.BOUNDARY, step=free.solution.step)
-    return _Mode(posterior, solution, solution.point, posterior.degrees(solution.point, walls))
+    return Mode(posterior, solution, solution.point, posterior.degrees(solution.point, walls))
 
 
-def _finish(setup: SmoothSetup, mode: _Mode, history: Sequence[float], notes: list[str]) -> Model:
+def _finish(setup: SmoothSetup, mode: Mode, history: Sequence[float], notes: list[str]) -> Model:
     posterior, solution = mode.posterior, mode.solution
     arrow, loss = Arrow(posterior.evaluate(mode.before, 2).hessian, posterior.runs), mode.loss
     undetermined, boundaries = _boundaries(setup, solution, arrow)

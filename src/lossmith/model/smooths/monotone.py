@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -33,10 +33,8 @@ class Monotone:
     @cached_property
     def curves(self) -> list[tuple[Margin, slice, Array]]:
         """The splines of each, its coefficients, and the matrix from those to a curve that may not fall."""
-        mixing: Any = self.setup.objective.mixing
-        shared = np.eye(mixing.shape[1])
         return [
-            (p.feature.margins[0], p.mixed, p.feature.direction * (mixing[p.raw] @ shared[:, p.mixed]))
+            (p.feature.margins[0], p.mixed, p.feature.direction * self.setup.mixing_of(p))
             for p in self.setup.pieces
             if isinstance(p.feature, Smooth) and p.feature.direction
         ]

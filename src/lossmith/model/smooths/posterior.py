@@ -10,6 +10,8 @@ import scipy.linalg
 
 from lossmith.arrays import Array
 from lossmith.hypotheses.additive import AdditivePredictors, GroupTerm, Term
+from lossmith.hypotheses.designs.conditioning import Basis
+from lossmith.hypotheses.formulas.encoder import Encoder
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model.smooths.setup import Piece, SmoothSetup
 from lossmith.solvers.arrow import Arrow, parts
@@ -86,13 +88,15 @@ def additive_predictors(
     problem, linear = setup.whole.problem, setup.whole.predictors(raw)
     for piece in setup.pieces:
         np.asarray(linear.values[piece.predictor])[piece.columns] = raw[piece.raw]
-    bases = []
-    for encoder, basis in zip(problem.encoders, linear.bases, strict=True):
-        shown = np.ones(basis.size, dtype=bool)
-        for part, span in encoder.penalised:
-            shown[span] = isinstance(part.feature, Smooth)
-        bases.append(dataclasses.replace(basis, kept=basis.kept[shown[basis.kept]]))
-    return AdditivePredictors(problem.encoders, tuple(bases), problem.slots, linear.values, terms, coordinates)
+    bases = tuple(map(without_groups, problem.encoders, linear.bases))
+    return AdditivePredictors(problem.encoders, bases, problem.slots, linear.values, terms, coordinates)
+
+
+def without_groups(encoder: Encoder, basis: Basis) -> Basis:
+    shown = np.ones(basis.size, dtype=bool)
+    for part, span in encoder.penalised:
+        shown[span] = isinstance(part.feature, Smooth)
+    return dataclasses.replace(basis, kept=basis.kept[shown[basis.kept]])
 
 
 def _wald(setup: SmoothSetup, piece: Piece, raw: Array, covariance: Array, degrees: float) -> tuple[float, float]:

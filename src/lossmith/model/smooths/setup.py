@@ -24,7 +24,7 @@ from lossmith.hypotheses.grouped import Grouped
 from lossmith.hypotheses.smooths import Groups, Smooth
 from lossmith.model.kinks.corners import Corners
 from lossmith.model.objective import LikelihoodObjective
-from lossmith.model.problem import Batch, Problem
+from lossmith.model.problem import Batch, Problem, encode_all
 from lossmith.model.setup import Setup, mean_gram, set_up
 from lossmith.model.smooths.faint import unblurred
 from lossmith.model.squares import by_squares
@@ -146,6 +146,11 @@ class SmoothSetup:
         parameters = self.whole.problem.family.parameters
         return np.array([p.option == parameters[0].option for p in parameters])[self.owners]
 
+    def mixing_of(self, piece: Piece) -> Array:
+        """The matrix from the solver's coefficients of a curve to its splines'."""
+        part = self.objective.mixing[piece.raw, piece.mixed]
+        return part if isinstance(part, np.ndarray) else part.toarray()
+
     def parted(self) -> SmoothSetup:
         return dataclasses.replace(self, objective=dataclasses.replace(self.objective, is_parted=True))
 
@@ -169,6 +174,13 @@ class Layout:
         shared = (b.apply(d).select(slice(None)).compacted() for b, d in zip(self.bases, batch.designs, strict=True))
         groups = (batch.designs[slot].select(columns) for slot, columns in self.apart)
         return dataclasses.replace(batch, designs=(*shared, *groups))
+
+
+def with_encoders(problem: Problem, encoders: tuple[Encoder, ...]) -> Problem:
+    if encoders == problem.encoders:
+        return problem
+    batches = encode_all(problem.table, problem.family, problem.inputs, encoders)
+    return dataclasses.replace(problem, encoders=encoders, batches=batches)
 
 
 def set_up_smooths(problem: Problem) -> SmoothSetup:

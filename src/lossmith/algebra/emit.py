@@ -93,10 +93,14 @@ def numpy_function(outputs: Sequence[Node], inputs: Sequence[Node]) -> Callable[
 
 @functools.lru_cache(maxsize=1024)
 def _function_of(outputs: tuple[Node, ...]) -> tuple[list[Any], Callable[..., tuple[Any, ...]], bool]:
-    """The labels of the inputs, the function, and whether it calls SciPy, whose functions are not vectorised."""
+    """The labels of the inputs, the function, and whether it calls an incomplete gamma or beta function."""
     inputs = [node for node in in_order(outputs) if node.op == "input"]
     function = numpy_function(outputs, inputs)
-    return [node.label for node in inputs], function, "scipy" in function.__globals__
+    return (
+        [node.label for node in inputs],
+        function,
+        any("inc" in name or "stdtr" in name for name in function.__code__.co_names),
+    )
 
 
 def evaluate(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Array:
@@ -113,21 +117,28 @@ def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any], out: A
     given = list(values.values())
     # The first is several times as fast, and takes no more than 64 arrays.
     shape = np.broadcast(*given).shape if len(given) <= 64 else np.broadcast_shapes(*map(np.shape, given))
-    results = [np.empty(shape) for _ in outputs] if out is None else list(out)
     arrays = [np.asarray(values[label], dtype=float) for label in labels]
+    is_long = len(shape) == 1 and shape[0] > _CHUNK_ROWS
+    if not is_long and out is None and len(outputs) == 1 and outputs[0].op in ("+", "-", "*", "/"):
+        (found,) = _quietly(function, arrays)  # a new array, which needs no copy if it has every cell
+        return [found if type(found) is np.ndarray and found.shape == shape else np.full(shape, found, dtype=float)]
+    results = [np.empty(shape) for _ in outputs] if out is None else list(out)
+
+    def store(rows: Any, parts: list[Array]) -> None:
+        for result, found in zip(results, _quietly(function, parts), strict=True):
+            result[rows] = found
 
     def fill(span: slice) -> None:
         for rows in chunks(span, _CHUNK_ROWS):
-            _store(function, [a[rows] if a.size > 1 else a for a in arrays], results, rows)
+            store(rows, [a[rows] if a.size > 1 else a for a in arrays])
 
-    if len(shape) == 1 and shape[0] > _CHUNK_ROWS:
-        over_spans(fill, shape[0], threaded=is_slow or shape[0] > 8 * _CHUNK_ROWS)
+    if is_long:
+        over_spans(fill, shape[0], threaded=is_slow or shape[0] > 5 * _CHUNK_ROWS)
     else:
-        _store(function, arrays, results, ...)
+        store(..., arrays)
     return results
 
 
 @np.errstate(all="ignore")
-def _store(function: Callable[..., tuple[Any, ...]], arrays: list[Array], results: list[Array], rows: Any) -> None:
-    for result, found in zip(results, function(*arrays), strict=True):
-        result[rows] = found
+def _quietly(function: Callable[..., tuple[Any, ...]], arrays: list[Array]) -> tuple[Any, ...]:
+    return function(*arrays)

@@ -142,6 +142,10 @@ class Forecast:
 
     def covered(self, level: float) -> Array:
         """Whether each row lies in its central interval, ends included. A censored row counts in proportion."""
+        fitted = self.distribution
+        is_one_shape = not any(map(np.ndim, fitted.predictors[1:]))
+        if is_one_shape and fitted.family.form("quantile") is not None and not self.is_mass.any():  # cheaper than ranks
+            return 1.0 * ((fitted.quantile((1 - level) / 2) <= self.y) & (self.y <= fitted.quantile((1 + level) / 2)))
         low, high = self.ranks
         inside = (high >= (1 - level) / 2) & (low < (1 + level) / 2)
         return np.where(self.censored, self.share_within(level), inside) if self.censored.any() else inside * 1.0

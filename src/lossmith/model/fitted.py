@@ -195,18 +195,15 @@ class Model:
         gaps = table.missing(names, may_be_infinite=self._unbounded)
         return ~functools.reduce(operator.or_, gaps.values()) if gaps else None
 
-    def _at_complete_rows(self, table: Table) -> tuple[Array | None, Table, dict[int, Array]]:
-        """`complete_rows`, those rows, and their free predictors. Most columns need no search for gaps of their own."""
+    def _free_if_complete(self, table: Table) -> dict[int, Array] | None:
+        """The free predictors, if they show that no row has a gap. Most columns then need no search of their own."""
         telltale = self.predictors.telltale
         searched = [name for name, option in self._needed.items() if option or not (name in telltale and name in table)]
-        if telltale and self._without_gaps(table, searched) is None:
-            with np.errstate(all="ignore"):
-                free = self.predictors.predict(table)
-            if all(np.count_nonzero(np.isfinite(values)) == values.size for values in free.values()):
-                return None, table, free
-        complete = self.complete_rows(table)
-        used = table if complete is None else table.take(complete)
-        return complete, used, self.predictors.predict(used)
+        if not telltale or self._without_gaps(table, searched) is not None:
+            return None
+        with np.errstate(all="ignore"):
+            free = self.predictors.predict(table)
+        return free if all(np.count_nonzero(np.isfinite(each)) == each.size for each in free.values()) else None
 
     def predictor_values(self, table: Table) -> list[Array]:
         """Every parameter's predictor at complete rows, offset included. A constant one has a single value."""
@@ -223,14 +220,21 @@ class Model:
 
     def distribution(self, table: Table) -> Distribution:
         """One distribution per row of the table, with NaN parameters where the row has a gap."""
-        complete, used, free = self._at_complete_rows(table)
-        values = [*self._with_held(free, used), *self.inputs.known_values(used, self.family.predictive)]
-        if complete is not None:
-            values = [spread(part, complete) for part in values]
-        count = len(self.held)
-        return Distribution(
-            self.predictive, tuple(values[:count]), tuple(values[count:]), table.rows, self.inputs.classes
-        )
+        complete, _, found = self.at_complete_rows(table)
+        if complete is None:
+            return found
+        predictors, known = (tuple(spread(part, complete) for part in each) for each in (found.predictors, found.known))
+        return Distribution(self.predictive, predictors, known, table.rows, found.classes)
+
+    def at_complete_rows(self, table: Table) -> tuple[Array | None, Table, Distribution]:
+        """`complete_rows`, those rows, and their distribution."""
+        complete, used, free = None, table, self._free_if_complete(table)
+        if free is None:
+            complete = self.complete_rows(table)
+            used = table if complete is None else table.take(complete)
+            free = self.predictors.predict(used)
+        values, known = self._with_held(free, used), self.inputs.known_values(used, self.family.predictive)
+        return complete, used, Distribution(self.predictive, tuple(values), known, used.rows, self.inputs.classes)
 
     def mean(self, table: Table) -> Array:
         """E[y] by row. After `fit_arrays`, the matrix of a parameter that plays no part in it may be left out."""

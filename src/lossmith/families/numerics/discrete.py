@@ -118,7 +118,7 @@ class Counts:
         while len(owner):
             nodes = start[:, None] + _by_length(length, lambda rule, _: rule[0])
             values = np.exp(self._log_mass(owner, nodes))
-            split = length > _SHORT
+            split = (length > _SHORT) & np.isfinite(values).all(axis=1)
             if split.any():
                 weighted = values * self._emphasis(owner, nodes, order) * length[:, None]
                 misfit = _by_length(length, lambda rule, chosen, w=weighted: w[chosen] @ rule[2].T)  # type: ignore[misc]

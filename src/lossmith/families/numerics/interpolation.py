@@ -37,7 +37,7 @@ def along_line(function: Callable[[Array], Array], x: Array, tolerance: float, s
     def places(x: Array) -> Array:
         return (np.arcsinh((x - centre) / unit) - low) * (_CELLS / (high - low))
 
-    stride = len(x) // (4 * _CHUNK_ROWS) + 1
+    stride = len(x) // 4_096 + 1
     before = stride * np.cumsum(np.bincount(places(x[::stride]).astype(np.intp) + 1, minlength=_CELLS + 2))
     pieces, owners = [np.full((1, len(_LINE_NODES) + 2), np.nan)], np.zeros(_CELLS + 1, dtype=np.intp)
     starts, width = np.arange(0, _CELLS, _CELLS // 4), _CELLS // 4

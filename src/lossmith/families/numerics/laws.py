@@ -174,26 +174,43 @@ def _numerical_quantile(members: Members, level: Array) -> Array:
     if family.domain.discrete and (is_stated or is_shared) and ((level > 0) & (level < 1 - 1e-9)).all():
         return _searched_quantile(members, np.broadcast_to(level, members.rows))
     standard, shift, scale = standardised(members)
-    found = shift + scale * integrated(_sound(_quantile_at_odds), standard, logit(level), signed=True)
+    found = shift + scale * integrated(_quantile_at_odds, standard, logit(level), signed=True)
     return np.where(level == 0, members.ends()[0], found) if family.domain.discrete else found
 
 
-def _quantile_at_odds(located: Any, log_odds: Array) -> tuple[Array, Array]:
-    members, level, rest = located.members, expit(log_odds), expit(-log_odds)
-    below, above, zero, is_zero = level, rest, atom(members), np.zeros(members.rows, dtype=bool)
-    if has_atom(members.family):
-        negative = probability(members, np.zeros(())) - zero if members.family.domain.lower < 0 else 0.0
-        is_negative, is_zero = level < negative, (level >= negative) & (level <= (negative + zero) * (1 + 1e-14))
-        below = np.where(is_zero, 0.5, (level - zero * ~is_negative) / (1 - zero))
-        above = np.where(is_zero, 0.5, (rest - zero * is_negative) / (1 - zero))
-    is_stated = isinstance(located, Densities) and members.family.form("cdf") is not None
-    if is_stated and not located.thorough and (np.minimum(below, above) > _THIN_TAIL).all():
-        # A row that fails here has no total, and so is asked again.
-        found = located.inverted(probability, np.where(is_zero, (1 + zero) / 2, level))
-        total = np.where(np.isnan(found) & ~is_zero, np.nan, 1 - zero)
-    else:
-        found, total = located.quantile(below, above)
+def _quantile_at_odds(members: Members, log_odds: Array) -> Array:
+    by_panels = _sound(_quantile_in_panels)
+    if members.family.domain.discrete or members.family.form("cdf") is None:
+        return by_panels(members, log_odds)
+    found, odds = np.full(members.rows, np.nan), np.broadcast_to(log_odds, members.rows)
+
+    @np.errstate(all="ignore")
+    def invert(span: slice) -> None:
+        for part in chunks(span, 16 * _CHUNK_ROWS):
+            below, above, is_zero = _beside_zero(members.take(part), odds[part])
+            found[part] = np.where(is_zero, 0, np.nan)
+            if len(rows := part.start + np.flatnonzero((np.minimum(below, above) > _THIN_TAIL) & ~is_zero)):
+                found[rows] = Densities(members.take(rows)).inverted(_below, expit(odds[rows]))
+
+    over_spans(invert, members.rows)
+    return completed(found, by_panels, members, log_odds)
+
+
+def _quantile_in_panels(located: Any, log_odds: Array) -> tuple[Array, Array]:
+    below, above, is_zero = _beside_zero(located.members, log_odds)
+    found, total = located.quantile(below, above)
     return np.where(is_zero, 0, found), total
+
+
+def _beside_zero(members: Members, log_odds: Array) -> tuple[Array, Array, Array]:
+    """The shares below and above a quantile of all but the mass at zero, and whether it falls on that mass."""
+    level, rest, zero = expit(log_odds), expit(-log_odds), atom(members)
+    if not has_atom(members.family):
+        return level, rest, np.zeros(members.rows, dtype=bool)
+    negative = probability(members, np.zeros(())) - zero if members.family.domain.lower < 0 else 0.0
+    is_negative, is_zero = level < negative, (level >= negative) & (level <= (negative + zero) * (1 + 1e-14))
+    below, above = (level - zero * ~is_negative) / (1 - zero), (rest - zero * is_negative) / (1 - zero)
+    return np.where(is_zero, 0.5, below), np.where(is_zero, 0.5, above), is_zero
 
 
 def _searched_quantile(members: Members, level: Array) -> Array:

@@ -128,5 +128,5 @@ def _generated(generator: Callable[..., Any], members: Members, random: Generato
             some, stream = members.take(part), Generator(SFC64([*seed, block]))
             drawn[part] = generator(stream, some.rows, *map(some.shared, inputs))
 
-    over_spans(fill, rows)
+    over_spans(fill, rows, threaded=rows > _BLOCK_ROWS or members.family.domain.discrete)
     return drawn

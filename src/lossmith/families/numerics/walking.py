@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import sympy
@@ -21,11 +22,11 @@ from lossmith.families.numerics.members import Members
 from lossmith.threads import chunks, over_spans
 
 # From the first count of a block, the CDF with a line per count, and the arguments: what to add to each answer,
-# and which are then complete.
+# and which are then complete. To a complete answer nothing is added.
 Question = Callable[[int, Array, Array], tuple[Array, Array]]
 
 # The rows of a chunk walk together, in blocks of about this many counts in all.
-_CHUNK_ROWS, _BLOCK_CELLS = 5_000, 40_000
+_CHUNK_ROWS, _BLOCK_CELLS = 25_000, 120_000
 # Beyond these, a stated CDF and an adaptive sum cost less than the walk.
 _BESIDE_A_FORM, _FURTHEST = 128, 1_024
 # A smaller probability has lost digits as the exponential of its log.
@@ -40,7 +41,7 @@ def cdf(members: Members, y: Array) -> Array:
     def question(first: int, below: Array, y: Array) -> tuple[Array, Array]:
         place = (y - first).astype(np.intp)
         is_reached = place < len(below)
-        return below.take(place * len(y) + np.arange(len(y)), mode="clip") * is_reached, is_reached
+        return below.take(place * len(y) + np.arange(len(y)), mode="clip") * (is_reached & (place >= 0)), is_reached
 
     y = np.maximum(y, 0)
     return _walk(members, question, y, y < _reach(members.family))
@@ -113,50 +114,73 @@ def _walk(members: Members, question: Question, argument: Array, is_near: Array)
         for rows in (near[part] for part in chunks(span, _CHUNK_ROWS)):
             answers[rows] = _walk_together(members.take(rows), question, argument[rows])
 
-    over_spans(work, len(near))
+    over_spans(work, len(near), threaded=len(near) > 4 * _CHUNK_ROWS)
     return answers
 
 
 def _walk_together(members: Members, question: Question, argument: Array) -> Array:
     """Rows leave as they are answered, and the blocks of those that are left grow longer."""
-    y, recurrence = members.family.responses[0], recurrence_of(members.family)
-    has_ends = any(np.any(end != usual) for end, usual in zip(members.ends(), (0, np.inf), strict=True))
-    answers, rows = np.zeros(members.rows), np.arange(members.rows)
-    first, total, mass = 0, np.zeros(members.rows), np.zeros(members.rows)
-    if recurrence is not None:
-        mass = members.evaluate(recurrence[1])
-        # Extra zeros and hurdles differ from the formula only there.
-        zero = mass.copy() if recurrence[0] == recurrence[1] else members.evaluate(recurrence[0])
-        mass[~(mass > _LEAST_START)] = np.nan
-    while first < _FURTHEST:
-        length = min(max(_BLOCK_CELLS // len(rows), 8), 24 + first if recurrence else 8 + first // 2, 128)
-        counts = np.arange(first, first + length, dtype=float)[:, None]
-        if recurrence is None:
-            block = np.exp(members.evaluate(members.family.log_density, {y: counts}))
-        else:
-            block = members.evaluate(recurrence[2], {y: counts - 1})
-        if has_ends:
-            lowest, highest = members.ends()
-            np.copyto(block, 0, where=(counts < lowest) | (counts > highest))
-        if recurrence is not None:
-            block[0] = mass * block[0] if first else mass
-            mass = _accumulated(np.multiply, block)[-1].copy()
-            block[0] = block[0] if first else zero
-        block[0] += total
-        total = _accumulated(np.add, block)[-1].copy()
-        gain, is_done = question(first, block, argument)
-        answers[rows] += gain + 0 * total
-        going = np.flatnonzero(~is_done & np.isfinite(total))
-        if not len(going):
-            return answers
-        if len(going) < len(rows):
-            members, rows, argument, total, mass = (
-                members.take(going),
-                *(a[going] for a in (rows, argument, total, mass)),
-            )
-        first += length
-    answers[rows] = np.nan
+    answers, rows = np.full(members.rows, np.nan), np.arange(members.rows)
+    walk, sums = _Walk(members, 0, np.zeros(members.rows), np.ones(members.rows)), np.zeros(members.rows)
+    while (first := walk.reached) < _FURTHEST:
+        gain, is_done = question(first, walk.advance(), argument)
+        sums += gain
+        is_lost = ~np.isfinite(walk.total)
+        # Moving the rows that are left costs as much as several steps.
+        if np.count_nonzero(leaves := is_done | is_lost) > len(rows) // 3:
+            done, going = np.flatnonzero(is_done & ~is_lost), np.flatnonzero(~leaves)
+            answers[rows[done]] = sums[done]
+            if not len(going):
+                break
+            walk, rows, argument, sums = walk.take(going), rows[going], argument[going], sums[going]
     return answers
+
+
+@dataclass(eq=False)
+class _Walk:
+    """`total` is the probability below the count that is `reached`, and `mass` that of the count before it."""
+
+    members: Members
+    reached: int
+    total: Array
+    mass: Array
+
+    def take(self, rows: Array) -> _Walk:
+        return _Walk(self.members.take(rows), self.reached, self.total[rows], self.mass[rows])
+
+    def advance(self) -> Array:
+        """The CDF at the next few counts, with a line for each."""
+        members, recurrence = self.members, recurrence_of(self.members.family)
+        longest = 24 + self.reached if recurrence else 8 + self.reached // 2
+        counts = self.reached + np.arange(min(max(_BLOCK_CELLS // members.rows, 8), longest, 128), dtype=float)[:, None]
+        if recurrence is None:
+            block = self._inside(np.exp(self._at(members.family.log_density, counts)), counts)
+        else:
+            block = self._by_ratios(*recurrence, counts)
+        block[0] += self.total
+        self.total, self.reached = _accumulated(np.add, block)[-1].copy(), self.reached + len(block)
+        return block
+
+    def _by_ratios(self, zero: sympy.Expr, start: sympy.Expr, ratio: sympy.Expr, counts: Array) -> Array:
+        block = self._inside(self._at(ratio, counts - 1), counts)
+        if self.reached:
+            block[0] *= self.mass
+        else:
+            block[0] = self.members.evaluate(start)
+            block[0, ~(block[0] > _LEAST_START)] = np.nan
+        self.mass = _accumulated(np.multiply, block)[-1].copy()
+        if not self.reached and zero != start:  # extra zeros and hurdles differ from the formula only there
+            block[0] = self.members.evaluate(zero)
+        return block
+
+    def _at(self, expression: sympy.Expr, counts: Array) -> Array:
+        return self.members.evaluate(expression, {self.members.family.responses[0]: counts})
+
+    def _inside(self, block: Array, counts: Array) -> Array:
+        lowest, highest = self.members.ends()
+        if np.count_nonzero(outside := (counts < lowest) | (counts > highest)):
+            np.copyto(block, 0, where=outside)
+        return block
 
 
 def _accumulated(operation: np.ufunc, block: Array) -> Array:

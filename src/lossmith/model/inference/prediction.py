@@ -21,7 +21,7 @@ from lossmith.errors import InputError
 from lossmith.families.catalogue.real import gaussian
 from lossmith.model.fitted import Model
 from lossmith.model.inference.blurring import Blurred, normal_score
-from lossmith.model.inference.propagation import Estimate, critical_value, limits_by_row
+from lossmith.model.inference.propagation import Estimate, covariances, critical_value, limits_by_row
 from lossmith.tables.table import Table
 
 # The nodes needed once a standard error of the first predictor shifts the normal score by this much.
@@ -53,8 +53,10 @@ def prediction_interval(model: Model, table: Table, level: float = 0.9) -> tuple
 
 
 def _least_squares_limits(observations: float, degrees: float, level: float, estimate: Estimate) -> tuple[Array, Array]:
-    mu, sigma = estimate.distribution.parameters.values()
-    margin = critical_value(level, degrees) * np.hypot(sigma * math.sqrt(observations / degrees), estimate.errors[0])
+    fitted = estimate.distribution
+    mu, sigma = fitted.predictors[0], float(fitted.likelihood.links[1].to_parameter(fitted.predictors[1]))
+    share = covariances(estimate.jacobians, estimate.uncertainty.covariance / sigma / sigma, {0: 1.0})[0]
+    margin = critical_value(level, degrees) * sigma * np.sqrt(observations / degrees + share)
     return mu - margin, mu + margin
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ def covariances(jacobians: Jacobians, covariance: Array, slopes: Mapping[int, Ar
             for k, values in covariances(made, covariance, {k: _of(slopes[k], part) for k in slopes}).items():
                 found[k][part] = values
         return found
-    size = max(CHUNK_CELLS // (8 + 8 * sum(design.cells_per_row for design in designs.values())), 1_024)
+    size = max(CHUNK_CELLS // (4 + 4 * sum(design.cells_per_row for design in designs.values())), 1_024)
     stored = {(j, k): np.zeros((designs[j].width, designs[k].width)) for j in designs for k in designs}
     for (j, k), matrix in stored.items():
         matrix[designs[j].columns[:, None], designs[k].columns] = covariance[jacobians[j][0], jacobians[k][0]]
@@ -63,11 +64,12 @@ def covariances(jacobians: Jacobians, covariance: Array, slopes: Mapping[int, Ar
     def fill(span: slice) -> None:
         for part in chunks(span, size):
             for k, design in designs.items():
-                found[k][part] = sum(
+                terms = (
                     _between(other, stored[j, k], design, part) * _of(slopes[j], part) for j, other in designs.items()
                 )
+                found[k][part] = functools.reduce(np.add, terms)
 
-    over_spans(fill, rows, threaded=rows > 16 * size)
+    over_spans(fill, rows, threaded=rows > 8 * size)
     return found
 
 
@@ -170,7 +172,6 @@ def limits_by_row(
     model: Model, table: Table, uncertainty: Uncertainty, limits: Callable[[Estimate], tuple[Array, Array]]
 ) -> tuple[Array, Array]:
     """The lower and upper limits of each row, with NaN where the row has a gap."""
-    complete = model.complete_rows(table)
-    used = table if complete is None else table.take(complete)
-    lower, upper = limits(Estimate(model.distribution(used), model.predictors.jacobians(used), uncertainty))
+    complete, used, distribution = model.at_complete_rows(table)
+    lower, upper = limits(Estimate(distribution, model.predictors.jacobians(used), uncertainty))
     return (lower, upper) if complete is None else (spread(lower, complete), spread(upper, complete))

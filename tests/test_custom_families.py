@@ -134,9 +134,9 @@ def test_values_that_come_with_each_row(rng):
         ("-(y - mu)**2/2", {}, r"integrates to 2\.5066.* Add -0\.9189385"),
         ("-(y - mu)**2/(2*sigma**2) - log(2*pi)/2", {"parameters": LOCATION_SCALE}, r"integrates to 5, .*sigma = 5"),
         ("y*log(mu) - lgamma(y + 1)", {"support": "count"}, r"sums to 2\.71828"),
-        ("(y - mu)**2", {}, "integrates to infinity"),
+        ("(y - mu)**2", {"support": "real"}, "integrates to infinity"),
         ("-log(1 + abs(y - mu))", {}, "integrates to infinity"),
-        ("-log(mu) - y/mu", {"parameters": {"mu": "positive"}}, "integrates to infinity"),
+        ("-log(mu) - y/mu", {"support": "real", "parameters": {"mu": "positive"}}, "integrates to infinity"),
         ("log(-1 - (y - mu)**2)", {}, "nowhere finite"),
         (GUMBEL, {"parameters": {"mu": "real"}}, "no name 'sigma'"),
         (GUMBEL, {"parameters": {**LOCATION_SCALE, "nu": "real"}}, "does not use 'nu'"),
@@ -201,3 +201,28 @@ def test_what_cannot_declare_a_family_is_named():
         ls.family("gamma")
     with pytest.raises(ls.InputError, match=r"cannot call scipy\.stats"):
         ls.family("positive")(lambda y, scale: stats.expon.logpdf(y, scale=scale))
+
+
+@pytest.mark.parametrize(
+    ("text", "support"),
+    [
+        ("-(y - mu)^2/2 - log(2*pi)/2", "real"),
+        ("-log(y - mu) - log(y - mu)^2/2 - log(2*pi)/2", "real"),
+        ("log(y) - 2*log(s) - y^2/(2*s^2)", "positive"),
+        ("log(rate) - rate*y", "positive"),
+        ("(a - 1)*log(y) + (b - 1)*log(1 - y) - log(beta(a, b))", "unit"),
+        ("y*log(mu) - mu - lgamma(y + 1)", "count"),
+    ],
+)
+def test_a_support_that_is_left_out_is_found(text, support):
+    assert ls.family_from_log_density(text).support == support
+
+
+@pytest.mark.parametrize("unit", [1, 1e3, 1e-6])
+def test_a_family_with_two_scales_is_fitted_in_any_units(unit, rng):
+    text = "log(rate) + rate*(mu - y + rate*sigma^2/2) + log(normal_cdf((y - mu)/sigma - rate*sigma))"
+    x = rng.uniform(0, 2, 400)
+    y = unit * (0.4 + 0.1 * x + rng.normal(0, 0.05, 400) + rng.exponential(0.15, 400))
+    fit = ls.fit("y ~ x", {"x": x, "y": y}, ls.family_from_log_density(text))
+    truth = stats.exponnorm.logpdf(y, 3, unit * (0.4 + 0.1 * x), unit * 0.05).sum()
+    assert truth < fit.log_likelihood < truth + 10

@@ -47,7 +47,7 @@ _ALIASES = {
     "maximum": "max",
     "minimum": "min",
 }
-_EXPLOSIVE = {"exp", "expm1", "sinh", "cosh", "gamma", "lgamma", "lbeta", "factorial", "choose"}
+_EXPLOSIVE = {"exp", "expm1", "sinh", "cosh", "gamma", "lgamma", "beta", "lbeta", "factorial", "choose"}
 _CONSTANTS = {"pi": sympy.pi, "inf": sympy.oo, "nan": sympy.nan}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _COMPARISONS = {
@@ -68,6 +68,7 @@ _SHORTHANDS: dict[str, tuple[int | None, Callable[..., sympy.Expr]]] = {
     "log10": (1, lambda x: sympy.log(x) / sympy.log(10)),
     "logit": (1, lambda p: sympy.log(p) - sympy.log(1 - p)),
     "lbeta": (2, lambda a, b: sympy.loggamma(a) + sympy.loggamma(b) - sympy.loggamma(a + b)),
+    "beta": (2, lambda a, b: sympy.exp(sympy.loggamma(a) + sympy.loggamma(b) - sympy.loggamma(a + b))),
     "factorial": (1, lambda n: FUNCTIONS["gamma"](n + 1)),
     "max": (None, sympy.Max),
     "min": (None, sympy.Min),

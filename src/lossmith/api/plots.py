@@ -44,7 +44,7 @@ class Plots:
         if covariates.all and not forecast.has_classes:
             drawn.append(lambda on: residuals.trend(on, forecast, covariates.main()))
         others = [residuals.calibration] if forecast.has_classes else [residuals.worm, residuals.rootogram]
-        drawn += [functools.partial(draw, forecast=forecast) for draw in others]  # type: ignore[misc]
+        drawn += [functools.partial(draw, forecast=forecast) for draw in others]
         return _each(ax, drawn, lambda on, draw: draw(on))
 
     def fan(

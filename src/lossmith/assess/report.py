@@ -39,6 +39,7 @@ _SIZE = (0.9 * PANEL[0], 0.9 * PANEL[1])
 _MARGINS = np.array([0.68, 0.56, 0.1, 0.3])  # in inches: left, bottom, right and top
 # Text stays text, so the browser finds a font for any script. The salt makes the same fit give the same file.
 _SVG_SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "lossmith", "text.usetex": False, "text.parse_math": True}
+_SVG_SETTINGS |= {"figure.autolayout": False, "figure.constrained_layout.use": False}
 _CAPTIONS = {
     "fan": "About nine rows in ten should lie in the 90% band, all the way along.",
     "shares": "Each dot should be within its whisker of the line.",
@@ -159,7 +160,7 @@ def _effect_pictures(covariates: Covariates) -> Iterator[Picture]:
 
 def _picture(draw: Callable[..., Axes], *arguments: Any, caption: str = "", size: Any = _SIZE) -> Picture:
     # A layout engine would double the time. The margins suit most labels, and the picture grows to hold any others.
-    figure, svg = Figure(figsize=size, layout="none"), io.BytesIO()
+    figure, svg = Figure(figsize=size), io.BytesIO()
     left, bottom, right, top = _MARGINS / np.tile(size, 2)
     ax = draw(figure.add_axes((left, bottom, 1 - left - right, 1 - bottom - top)), *arguments)
     labelled = cast(Bbox, ax.get_tightbbox(bbox_extra_artists=[])).transformed(figure.dpi_scale_trans.inverted())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -35,13 +36,14 @@ _TAKEN = frozenset(
 )
 _SUMMARIES = ("mean", "sd", "median", "mad", "iqr", "zeros")
 _MASS_TOLERANCE = 1e-7
+_SIZES = np.logspace(-6, 3, 50)
 # Round values to try a density at, by the kind of domain. Each parameter starts at a different place.
 _TRIALS = {"line": (0.25, -0.25, 0.5, -0.5, 0.75), "ray": (2, 3, 0.75, 1.5, 5), "span": (0.3, 0.6, 0.5, 0.8, 0.2)}
 
 
 def family_from_log_density(
     log_density: str,
-    support: str = "real",
+    support: str | None = None,
     parameters: Mapping[str, str] | Sequence[str] | None = None,
     *,
     name: str = "custom",
@@ -54,14 +56,14 @@ def family_from_log_density(
     """A family from the log-density of `y`, constants included. It works wherever a built-in family does.
 
     `parameters` gives each name its domain ("real", "positive" or "unit"); the first takes the main formula.
-    Domains that are left out are found by trial. `known` names values that come with each row, such as trials.
+    A support or domains that are left out are found by trial. `known` names values that come with each row.
     `start` gives numbers, or expressions in the response's `mean`, `sd`, `median` and `mad`. Further keywords
     are closed forms, such as `cdf` or `quantile` (in `probability`); without them all is done numerically.
 
     >>> family_from_log_density("log(rate) - rate*y", "positive", {"rate": "positive"})
     <family custom(rate)>
     """
-    if support not in _SUPPORTS:
+    if support not in (None, *_SUPPORTS):
         raise unknown("support", support, _SUPPORTS)
     if not isinstance(name, str) or not isinstance(about, str):
         raise InputError("A family's name and about are text.")
@@ -73,19 +75,38 @@ def family_from_log_density(
         if given not in names:
             raise unknown("parameter", given, names)
 
-    def declared(domains: Mapping[str, str]) -> Declared:
+    def declared(support: str, domains: Mapping[str, str]) -> Declared:
         chosen = (
             _parameter(key, domains[key], (links or {}).get(key), (start or {}).get(key), known or ()) for key in names
         )
         plain = Declared(name, support, tuple(chosen), log_density, (), tuple(forms.items()), knowns, about)
-        return dataclasses.replace(plain, atoms=(0.0,) if _has_atom(plain) else ())
+        return _within_budget(dataclasses.replace(plain, atoms=(0.0,) if _has_atom(plain) else ()))
 
-    if not isinstance(parameters, Mapping):
-        parameters = _domains_by_trial(_within_budget(declared(dict.fromkeys(names, "real"))))
-    family = _within_budget(declared(parameters))
-    _require_mass_of_one(family)
+    def over(support: str) -> Declared:
+        domains = parameters
+        if not isinstance(domains, Mapping):
+            domains = _domains_by_trial(declared(support, dict.fromkeys(names, "real")))
+        _require_mass_of_one(family := declared(support, domains))
+        return family
+
+    family = _on_own_support(over) if support is None else over(support)
     _require_true_forms(family)
     return _with_starts(family)
+
+
+def _on_own_support(over: Callable[[str], Declared]) -> Declared:
+    """The family on the narrowest usual support that holds its mass of one. The error is that of the whole line."""
+    try:
+        family = over("real")
+    except InputError:
+        for support in ("count", "positive", "unit"):
+            with contextlib.suppress(InputError):
+                return over(support)
+        raise
+    members = Members.at(family, _trials(family))
+    # A log-density that is undefined below zero has no mass there, so it has passed for one on the whole line.
+    below, above = (np.isfinite(laws.log_density(members, y)).any() for y in (-_SIZES[:, None], 1 + _SIZES[:, None]))
+    return family if below or family.atoms else over("positive" if above else "unit")
 
 
 def family(support: str = "real", **parameters: str) -> Callable[[Callable[..., Any]], Family]:
@@ -226,6 +247,8 @@ def _require_mass_of_one(family: Family) -> None:
     else:
         found = f"{mass:.9g}"
         remedy = "A term in the parameters, such as -log(sigma), is missing, or a domain is wrong."
+    if "e" in trials:
+        remedy += " Here e is a parameter; for a power of Euler's number, write exp(...)."
     raise InputError(
         f"The density {verb} to {found}, not 1, at {at}, where y is {family.domain.words}. {remedy} "
         "To have a loss normalised for you, use family_from_loss."
@@ -254,8 +277,8 @@ def _with_starts(family: Declared) -> Declared:
     if symmetry.location is not None:
         shift = centre / spread if has_moments and abs(centre) > 1e-9 * spread else 0
         starts[symmetry.location] = f"mean - {shift!r}*sd" if shift else "mean" if has_moments else "median"
-    if (k := symmetry.pivot) is not None:
-        power = symmetry.powers[k]
-        starts[k] = f"{power}*log({scale})" if symmetry.logarithms[k] else f"({scale})**{power}"
+    for k, power in enumerate(symmetry.powers):
+        if k == symmetry.pivot or (power and family.parameters[k].domain == "positive"):
+            starts[k] = f"{power}*log({scale})" if symmetry.logarithms[k] else f"({scale})**{power}"
     parameters = (dataclasses.replace(p, start=p.start or starts.get(k)) for k, p in enumerate(family.parameters))
     return dataclasses.replace(family, parameters=tuple(parameters))

@@ -93,7 +93,8 @@ def _labelled(pairs: list[tuple[str, str]]) -> str:
 def summarise(model: Model) -> Summary:
     family = model.assumed.family
     assumption = f"{', '.join(model.inputs.labels)} ~ {family}({', '.join(family.options)}), independently by row"
-    table = coefficient_table(model) if model.predictors.spans else None
+    table = coefficient_table(model) if model.predictors.spans else pd.DataFrame()
+    lines = dict(zip(table.index, table.to_numpy().tolist(), strict=True))
     counted = f"{model.rows:,} rows"
     counted += f" of total weight {model.observations:,.6g}" if "weights" in model.inputs.sources else ""
     criteria = "" if math.isnan(model.degrees_of_freedom) else f", AIC {model.aic:.3f}, BIC {model.bic:.3f}"
@@ -103,7 +104,7 @@ def summarise(model: Model) -> Summary:
         ("Errors", model.uncertainty.method if model.uncertainty else "this kind of fit has no standard errors"),
         *(("Note", note) for note in model.notes),
     ]
-    tables = [_section(model, k, table) for k in range(len(family.parameters))]
+    tables = [_section(model, k, lines) for k in range(len(family.parameters))]
     opening = {
         "Assumption": assumption,
         "Family": family.predictive.about,
@@ -132,20 +133,19 @@ def _given(option: str, source: str | float) -> str:
     return f"{option} = {source if isinstance(source, str) else format(source, '.15g')}"
 
 
-def _section(model: Model, k: int, table: pd.DataFrame | None) -> tuple[str, list[tuple[str, ...]]]:
+def _section(model: Model, k: int, lines: dict[tuple[str, str], list[float]]) -> tuple[str, list[tuple[str, ...]]]:
     name, link, predictors = model.assumed.family.parameters[k].name, model.likelihood.links[k], model.predictors
     if model.held[k] is not None:
         return f"{name}: held at {model.held[k]:g}", []
     title = f"{name} ({link.name} link)"
     if isinstance(predictors, LearnedPredictors):
         return f"{title}: {f'from {predictors.about}' if predictors.varies(k) else 'constant'}", []
-    assert table is not None
     if k == 0 and "start" in model.recipe.methods:
         title += f" = {model.recipe.formula.partition('~')[2].strip()}"
     constant = not predictors.varies(k) and not term_rows(model, k) and (k or "offset" not in model.inputs.sources)
     if constant and link.name != "identity":
         title += f" = {float(link.to_parameter(predictors.coefficients(k)[0])):.6g}"
-    rows = [(column, *_cells(*table.loc[name, column])) for column in shown_names(model, k)]
+    rows = [(column, *_cells(*lines[name, column])) for column in shown_names(model, k)]
     return title, [_HEADINGS, *rows, *term_rows(model, k)]
 
 

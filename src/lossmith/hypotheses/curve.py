@@ -15,6 +15,7 @@ import sympy
 from lossmith.algebra import graph
 from lossmith.algebra.emit import numpy_function
 from lossmith.algebra.parser import parse
+from lossmith.algebra.primitives import log, power
 from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.errors import InputError
@@ -134,7 +135,7 @@ class Function:
 
     def _run(self, values: Array, inputs: Sequence[Array], order: int, at_limits: bool) -> tuple[Any, ...]:
         if (order, at_limits) not in self._code:
-            outputs = _zero_absorbing(self.outputs(order)) if at_limits else self.outputs(order)
+            outputs = _zero_absorbing(self.outputs(order)) if at_limits else _quicker(self.outputs(order))
             self._code[order, at_limits] = numpy_function(outputs, self._variables)
         return self._code[order, at_limits](*inputs, *values)
 
@@ -152,6 +153,25 @@ class Function:
 
 # One curve is often fitted many times over, to plates or to resamples, and its algebra costs more than a small fit.
 _function = functools.lru_cache(maxsize=64)(Function)
+
+
+def _quicker(outputs: list[graph.Node]) -> list[graph.Node]:
+    """The same lines with one power for each base, at the price of a NaN for `take_limits` where a base is zero."""
+    new, own = dict[graph.Node, graph.Node](), set(graph.in_order(outputs[:1]))
+    powers = [node for node in own if node.label is power]
+    lowered = {power(node.args[0], node.args[1] - 1): node for node in powers}
+    guarded = {
+        graph.where(graph.equal(node.args[0], 0), 0, slope := node * log(node.args[0])): slope for node in powers
+    }
+    for node in graph.in_order(outputs):
+        if node in own:
+            new[node] = node
+        elif node in lowered:
+            new[node] = lowered[node] / node.args[0]
+        else:
+            same = graph.node(node.op, *map(new.__getitem__, node.args), label=node.label)
+            new[node] = guarded.get(node, same)
+    return [new[output] for output in outputs]
 
 
 def _zero_absorbing(outputs: list[graph.Node]) -> list[graph.Node]:

@@ -15,7 +15,7 @@ from lossmith.tables.table import Table
 from lossmith.threads import chunks, over_spans
 
 ORDER = 4
-_CHUNK_ROWS = 8_192
+_CHUNK_ROWS, _CELLS = 12_000, 2_048
 
 
 @record("margin")
@@ -39,25 +39,43 @@ class Margin:
             )
         return x
 
+    def located(self, x: Array) -> tuple[Array, Array]:
+        """For each value its piece, which is 0 below the first knot, and its position there from 0 to 1."""
+        (starts, widths), low, span = self._pieces[:2], self.knots[0], self.knots[-1] - self.knots[0]
+        x = low + (x - low) % span if self.cyclic else x
+        if len(x) < _CELLS:
+            piece = starts[1:].searchsorted(x, side="right")
+        else:  # a search mispredicts a branch at every turn, so it is kept for the cells that hold a knot
+            piece = self._piece_by_cell.take(self._cells(x), mode="clip")
+            unsure = np.flatnonzero(piece < 0)
+            piece[unsure] = starts[1:].searchsorted(x[unsure], side="right")
+        return piece, (x - starts.take(piece)) / widths.take(piece)
+
+    def _cells(self, x: Array) -> Array:
+        with np.errstate(invalid="ignore"):
+            return ((x - self.knots[0]) * (_CELLS / (self.knots[-1] - self.knots[0]))).clip(0, _CELLS).astype(np.intp)
+
+    @cached_property
+    def _piece_by_cell(self) -> Array:
+        held = np.bincount(self._cells(np.array(self.knots)), minlength=_CELLS + 1)
+        return np.where(held, -1, held.cumsum())
+
     def bands(self, x: Array) -> tuple[Array, Array]:
         """For each value, the four splines that are not zero there, and their heights."""
-        knots = np.array(self.knots)
         places, heights = np.empty((len(x), ORDER), np.int32), np.empty((len(x), ORDER))
-        x = knots[0] + (x - knots[0]) % (knots[-1] - knots[0]) if self.cyclic else x
-        starts, widths, splines, powers = self._pieces
+        splines, powers = self._pieces[2:]
 
         def fill(span: slice) -> None:
             for rows in chunks(span, _CHUNK_ROWS):
-                piece = np.searchsorted(knots, x[rows], side="right")
-                t = (x[rows] - starts.take(piece)) / widths.take(piece)
-                polynomials = powers.take(piece, axis=2)
-                total = polynomials[-1]
-                for lower in polynomials[-2::-1]:
+                piece, t = self.located(x[rows])
+                total, t = heights[rows], t.repeat(ORDER).reshape(-1, ORDER)
+                powers[-1].take(piece, axis=0, out=total, mode="clip")
+                for lower in powers[-2::-1]:
                     total *= t
-                    total += lower
-                heights[rows], places[rows] = total.T, splines.take(piece, axis=0)
+                    total += lower.take(piece, axis=0)
+                splines.take(piece, axis=0, out=places[rows], mode="clip")
 
-        over_spans(fill, len(x))
+        over_spans(fill, len(x), len(x) > 4 * _CHUNK_ROWS)
         return places, heights
 
     def least_slopes(self, coefficients: Array) -> Array:
@@ -82,14 +100,14 @@ class Margin:
 
     @cached_property
     def _pieces(self) -> tuple[Array, Array, Array, Array]:
-        """Start, width, splines and polynomials (by power, spline and piece) of each interval and of both tails."""
+        """Start, width, splines and polynomials (by power, piece and spline) of each interval and of both tails."""
         knots, inner = np.array(self.knots), self._polynomials
         widths, first = np.diff(knots), np.arange(len(inner))
         below, above = np.zeros((2, 1, ORDER, ORDER))
         below[0, :, :2] = inner[0, :, :2]
         above[0, :, 0], above[0, :, 1] = inner[-1].sum(axis=1), inner[-1] @ np.arange(ORDER)
         splines = (np.r_[0, first, first[-1]][:, None] + np.arange(ORDER)) % self.size
-        powers = np.ascontiguousarray(np.concatenate([below, inner, above]).T)
+        powers = np.ascontiguousarray(np.concatenate([below, inner, above]).transpose(2, 0, 1))
         return np.r_[knots[0], knots], np.r_[widths[0], widths, widths[-1]], splines.astype(np.int32), powers
 
     @cached_property

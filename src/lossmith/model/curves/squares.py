@@ -31,11 +31,8 @@ _MOST_REORDERED = 12
 # Up to this many rows, a QR factorisation costs little. With more, sums of products serve if no slope of length 1
 # comes nearer than `_WELL_APART` to those before it.
 _FEW_ROWS, _WELL_APART = 1_000, 1e-4
-# A squared distance from the optimum, in standard errors, that counts as converged.
-_NEAR = 1e-8
-# From this many rows passes are dear. That distance may then be larger, and the last step is taken on trust if it
-# gains less than this share of the squares, which leaves the standard errors good to four digits.
-_MANY_ROWS, _NEAR_IN_MANY, _SHORT = 100_000, 1e-6, 1e-8
+# Squared distances from the optimum, in standard errors: one that counts as converged, and the aim on many rows.
+_NEAR, _AIM = 1e-8, 1e-13
 _GROWTH = 16
 
 
@@ -78,7 +75,7 @@ class CurveSquares:
 
     @property
     def _near(self) -> float:
-        return (_NEAR_IN_MANY if self.batches.rows >= _MANY_ROWS else _NEAR) / self.batches.rows
+        return _NEAR / self.batches.rows
 
     def has_converged(self, found: Squares) -> bool:
         """Within a small part of a standard error, or of rounding."""
@@ -87,7 +84,7 @@ class CurveSquares:
 
     @np.errstate(all="ignore")
     def solve_from(self, sample: Batches[Batch]) -> Squares | None:
-        """As `solve`, with the attempts made on a sample, so that two or three passes over all rows are enough."""
+        """As `solve`, with the attempts made on a sample, so that three or four passes over all rows are enough."""
         rows = self.batches.rows
         if sample.rows == rows or (rough := dataclasses.replace(self, batches=sample).solve(is_rough=True)) is None:
             return self.solve()
@@ -95,10 +92,7 @@ class CurveSquares:
         if rows > 4 * _GROWTH * sample.rows:
             more = dataclasses.replace(self, batches=self.batches.sample(rows // _GROWTH))
             rough = finish(more.residuals, rough.point, enough=1 / rows, short=1.0) or rough
-        if rows >= _MANY_ROWS:
-            found = finish(self.residuals, rough.point, enough=self._near, short=_SHORT)
-        else:
-            found = finish(self.residuals, rough.point, enough=1e-4 * self._near)
+        found = finish(self.residuals, rough.point, enough=_AIM / rows)
         return found if found is not None and self.has_converged(found) else self.solve()
 
     @np.errstate(all="ignore")

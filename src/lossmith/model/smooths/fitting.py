@@ -109,7 +109,9 @@ def _refuse_single_rows(problem: Problem) -> None:
 
 
 def _priors(setup: SmoothSetup) -> Priors:
-    tilt = functools.partial(scale_tilt, setup, setup.objective.raw.batches.sample(_SAMPLE_ROWS))
+    tilt = functools.partial(
+        scale_tilt, setup, functools.cache(lambda: setup.objective.raw.batches.sample(_SAMPLE_ROWS))
+    )
     pieces = [piece for piece in setup.pieces for _ in piece.roughness]
     is_discrete = setup.whole.problem.family.domain.discrete
     bending = [

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import scipy.special
 
 from lossmith.arrays import Array
 from lossmith.hypotheses.formulas.encoder import Encoder, Part, Product
+from lossmith.hypotheses.formulas.features import Factor
 from lossmith.hypotheses.smooths import Smooth
 from lossmith.model.problem import encode
 from lossmith.model.smooths.setup import Piece, SmoothSetup
@@ -24,7 +24,7 @@ _MOST, _MOST_IN_ALL = {1: 160, 2: 600}, 1_200
 _PATTERN, _EXPLAINED = 4.0, 2e-3
 # A margin that uses this share of its freedom is kept smooth by its few splines, rather than by its prior.
 _SATURATED = 0.75
-_CHECKED_ROWS, _POOLED = 10_000, 5
+_CHECKED_ROWS, _ENCODING, _POOLED = 10_000, 12, 5
 
 
 def grown(setup: SmoothSetup, point: Array, degrees: Array, is_pinched: bool) -> tuple[tuple[Encoder, ...], list[str]]:
@@ -54,7 +54,7 @@ def grown(setup: SmoothSetup, point: Array, degrees: Array, is_pinched: bool) ->
         )
         if not is_coarse:
             times = np.full(len(times), 2 ** (1 / len(times)))
-            is_coarse = _pattern(smooth.finer(table, times**2).matrix(table), scores[k]) > _PATTERN
+            is_coarse = _pattern(smooth, table, scores[k]) > _PATTERN
         if not (is_coarse or (is_pinched and smooth.direction)):
             continue
         finer, slot = smooth.finer(problem.table, times), setup.hypothesis.used[k]
@@ -80,14 +80,15 @@ def _scores(setup: SmoothSetup, point: Array, is_close: bool) -> tuple[Table, di
     """Some rows, with their scores. A fit to many rows is wrong by its own standards long before a few show it."""
     problem, objective = setup.whole.problem, setup.objective
     table = problem.table.sampled if isinstance(problem.table, Surveyed) else problem.table
-    wanted = max(_CHECKED_ROWS, is_close * table.rows // 8)
-    if table.rows >= 2 * wanted:
-        table = table.take(spread_sample(table.rows, table.rows // wanted))
-    if table is problem.table:
-        batch = objective.raw.batches.first
-    else:
-        batch = setup.layout(encode(table, problem.family, problem.inputs, problem.encoders))
-    return table, objective.raw.loss.by_row(objective.to_raw(point), 2, batch)[1]
+    stride, raw = table.rows // max(_CHECKED_ROWS, is_close * table.rows // 8), objective.to_raw(point)
+    rows = spread_sample(table.rows, stride) if stride > 1 else slice(None)
+    # Scoring a row costs far less than encoding it again.
+    if table is problem.table and stride <= _ENCODING:
+        scores = objective.raw.loss.by_row(raw, 2, objective.raw.batches.first)[1]
+        return table.take(rows), {k: each[rows] for k, each in scores.items()}
+    table = table.take(rows)
+    batch = setup.layout(encode(table, problem.family, problem.inputs, problem.encoders))
+    return table, objective.raw.loss.by_row(raw, 2, batch)[1]
 
 
 def _explains(finer: Smooth, table: Table, scores: Array, own: float, in_all: float) -> bool:
@@ -102,15 +103,25 @@ def _explains(finer: Smooth, table: Table, scores: Array, own: float, in_all: fl
     return min(new, spare) >= 1 and bool(scipy.special.fdtrc(new, spare, explained / new * spare / left) < _EXPLAINED)
 
 
-def _pattern(splines: Any, scores: Array) -> float:
-    """By how many standard deviations the sums of scores between the knots of these splines are too large."""
-    cells, scores = splines.indices[splines.indptr[:-1]], scores * splines.sum(axis=1)
-    _, cells, counts = np.unique(cells, return_inverse=True, return_counts=True)
+def _pattern(smooth: Smooth, table: Table, scores: Array) -> float:
+    """By how many standard deviations the sums of scores are too large, in cells a quarter the size of its own."""
+    cells, parts = np.zeros(table.rows, np.intp), 4 // len(smooth.margins)
+    if isinstance(smooth.by, Factor):
+        cells += smooth.by.codes(table)
+    elif smooth.by is not None:
+        scores = scores * smooth.by.values(table)
+    for margin in smooth.margins:
+        piece, position = margin.located(margin.inner.values(table))
+        cells = cells * parts * (len(margin.knots) + 1) + (parts * (piece + position)).astype(np.intp)
+    counts = np.bincount(cells)
+    sums, squares, counts = (
+        each[counts > 0] for each in (np.bincount(cells, scores), np.bincount(cells, scores**2), counts)
+    )
     # A few skewed scores misjudge their own variance, so it is pooled with that of the cells around them.
     around = np.ones(2 * _POOLED + 1)
-    squares, rows = (np.convolve(part, around)[_POOLED:-_POOLED] for part in (np.bincount(cells, scores**2), counts))
+    squares, rows = (np.convolve(part, around)[_POOLED:-_POOLED] for part in (squares, counts))
     used = squares > 0
-    ratios = np.bincount(cells, scores)[used] ** 2 / (counts * squares / rows)[used]
+    ratios = sums[used] ** 2 / (counts * squares / rows)[used]
     return float((ratios - 1).sum() / np.sqrt(2 * max(len(ratios), 1)))
 
 

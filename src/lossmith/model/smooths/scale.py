@@ -7,16 +7,18 @@ of the scale in its curvature. Without it, a flexible mean would shrink the scal
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 
 from lossmith.arrays import Array
+from lossmith.families.catalogue.real import gaussian
 from lossmith.hypotheses.designs.design import CHUNK_CELLS
 from lossmith.hypotheses.grouped import Grouped
 from lossmith.model.objective import RowLoss
 from lossmith.model.problem import Batch
-from lossmith.model.scale import curvature_power
+from lossmith.model.scale import curvature_power, has_scale
 from lossmith.model.smooths.setup import SmoothSetup
 from lossmith.solvers.arrow import Arrow
 from lossmith.tables.batches import Batches
@@ -28,11 +30,15 @@ _NEGLIGIBLE = 0.01
 _EVEN = 0.002
 
 
-def scale_tilt(setup: SmoothSetup, sample: Batches[Batch], point: Array, degrees: Array, arrow: Arrow) -> Array:
+def scale_tilt(
+    setup: SmoothSetup, sample: Callable[[], Batches[Batch]], point: Array, degrees: Array, arrow: Arrow
+) -> Array:
     """The gradient of that term in the solver's coefficients."""
     objective, hypothesis, raw = setup.objective, setup.hypothesis, setup.objective.to_raw(point)
     used = float(degrees[setup.owners == 0].sum())
-    slope = used / 2 * curvature_power(objective.raw.loss, sample, raw)
+    loss = objective.raw.loss
+    is_gaussian = loss.likelihood.family.log_density == gaussian.log_density
+    slope = used / 2 * (-2 if is_gaussian else curvature_power(loss, sample(), raw)) if has_scale(loss) else 0
     if abs(slope) < _NEGLIGIBLE:
         return np.zeros(len(point))
     if used < _EVEN * objective.rows or np.count_nonzero(setup.owners == 1) == 1:

@@ -19,6 +19,7 @@ import scipy.sparse
 from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.hypotheses.designs.conditioning import Basis
+from lossmith.hypotheses.designs.design import Design
 from lossmith.hypotheses.formulas.encoder import MAX_COEFFICIENTS, Encoder
 from lossmith.hypotheses.grouped import Grouped
 from lossmith.hypotheses.smooths import Groups, Smooth
@@ -34,6 +35,8 @@ from lossmith.solvers.objective import Evaluation
 MAX_BORDER_CELLS = 50_000_000
 # A constant or a line that earlier columns leave less of than this is among them already.
 _REPEATED = 1e-10
+# Columns for each entry in a row.
+_NARROW = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,11 +172,20 @@ class Layout:
 
     bases: tuple[Basis, ...]
     apart: tuple[tuple[int, slice], ...]
+    compiled: bool
 
     def __call__(self, batch: Batch) -> Batch:
-        shared = (b.apply(d).select(slice(None)).compacted() for b, d in zip(self.bases, batch.designs, strict=True))
+        shared = (
+            self._compacted(b.apply(d).select(slice(None))) for b, d in zip(self.bases, batch.designs, strict=True)
+        )
         groups = (batch.designs[slot].select(columns) for slot, columns in self.apart)
         return dataclasses.replace(batch, designs=(*shared, *groups))
+
+    def _compacted(self, design: Design) -> Design:
+        """NumPy multiplies a narrow dense block sooner than it does banded ones."""
+        if self.compiled or design.is_constant or design.size > _NARROW * design.cells_per_row:
+            return design.compacted()
+        return Design((design.lines.T,), np.arange(design.size), design.rows)
 
 
 def with_encoders(problem: Problem, encoders: tuple[Encoder, ...]) -> Problem:
@@ -190,7 +202,7 @@ def set_up_smooths(problem: Problem) -> SmoothSetup:
         basis.extended(len(e.names), [span for _, span in e.penalised if (slot, span) not in apart])
         for slot, (e, basis) in enumerate(zip(problem.encoders, plain.bases, strict=True))
     )
-    slots, layout = plain.hypothesis.used, Layout(bases, apart)
+    slots, layout = plain.hypothesis.used, Layout(bases, apart, plain.objective.loss.compiled)
     runs = tuple((k, len(bases) + j) for j, (slot, _) in enumerate(apart) for k in slots if slots[k] == slot)
     groups = apart[0][1].stop - apart[0][1].start if apart else 0
     _refuse_size(sum(len(bases[slot].kept) for slot in slots.values()), len(runs) * groups)

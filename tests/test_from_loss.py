@@ -126,6 +126,12 @@ def test_absolute_error_of_logs_gives_a_family_of_positive_amounts():
     assert ls.nll(family, 3.0, mu=2, sigma=0.5) == pytest.approx(-scipy.stats.loglaplace(2, scale=2).logpdf(3))
 
 
+def test_a_loss_in_the_margin_is_for_two_classes():
+    cauchit = ls.explain_loss("-log(1/2 + atan(y*mu)/pi)")
+    assert ls.nll(cauchit.family, [0, 1], mu=2.0) == pytest.approx(-scipy.stats.cauchy.logcdf([-2, 2]))
+    assert "has -1 and 1" in " ".join(str(cauchit).split())
+
+
 def test_a_loss_with_a_constant_normaliser_needs_no_residual():
     family = ls.family_from_loss("y^2/mu + log(mu)/2", support="positive")
     assert ls.nll(family, 3.0, mu=8) == pytest.approx(-scipy.stats.halfnorm(scale=2).logpdf(3))
@@ -144,6 +150,7 @@ def test_a_loss_with_a_constant_normaliser_needs_no_residual():
         ("(y - mu)^2", {"support": "positive"}, "normaliser depends on the prediction"),
         ("(y - mu)^2", {"support": "count"}, "normaliser depends on the prediction"),
         ("(y - mu)^1.5", {}, "need abs"),
+        ("max(0, 1 - y*mu)", {}, "normaliser depends on the prediction.* 0 or 1"),
         ("y^2", {}, "must compare"),
         ("mean((y - mu)^2)", {}, "of one row"),
         ("(y[1] - mu[1])^2 + abs(y[2] - mu[2])", {}, "depends on 'mu"),

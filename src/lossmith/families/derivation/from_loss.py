@@ -83,6 +83,10 @@ def explain_loss(
     if "binary" in supports and (match := recognised(stable.xreplace({Y: 2 * Y - 1}), ["binary"])):
         return Assumption(given, match, signed=True)
     with bounded(5 * MAX_STEPS):
+        # A loss in the margin y*mu alone, such as the hinge, is for classes coded -1 and 1.
+        if support is None and not varying.xreplace({Y: Z / MU}).has(MU):
+            coded = given.xreplace(ones).xreplace({Y: 2 * Y - 1})
+            return Assumption(given, as_it_stands([coded], "binary", "real", name), signed=True)
         found = by_residual(varying, supports, name)
         if found is None:
             usual_support, prediction = _domains(varying)
@@ -172,9 +176,8 @@ class Assumption(Explanation):
         words = f"Apart from those, it is the {derivation.name}: the loss of the {self.family.name} family{values}."
         if match.prediction != MU:
             words += f" That family's mu is {Text().write(written_out(match.prediction))} in the loss as given."
-        if self.signed:
-            words += " The family codes the two classes as 0 and 1, where the loss as given has -1 and 1."
-        yield Step("Recognise it", words, derivation.loss, derivation.steps[6].equations)
+        shown = next(step.equations for step in derivation.steps if step.title == "The loss")
+        yield Step("Recognise it", words, derivation.loss, shown)
         yield self._distribution(derivation, self.family.about)
 
     def _normalising(self, found: Normalised) -> Iterator[Step]:
@@ -195,5 +198,7 @@ class Assumption(Explanation):
         yield self._distribution(derive(self.family), words)
 
     def _distribution(self, derivation: Derivation, words: str) -> Step:
+        if self.signed:
+            words += " The family codes the two classes as 0 and 1, where the loss as given has -1 and 1."
         density = derivation.steps[0]
         return Step("The distribution", words, density.expression, density.equations)

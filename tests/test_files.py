@@ -80,6 +80,7 @@ SAME = {
     "separator ends every line": CLEAN.replace("\n", ",\n"),
     "separator ends the header only": CLEAN.replace("\n", ",\n", 1),
     "separator ends the rows only": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "a no-break space": CLEAN.replace("Old town", "Old\xa0town", 1),
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 2),
     "capital truths": spelled(lift=lambda v: str(v).upper()),
     **{

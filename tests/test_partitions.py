@@ -257,6 +257,18 @@ def test_an_own_family_and_what_follows_the_fit_on_a_cluster(client, frame, tmp_
 
 
 @pytest.mark.slow
+def test_a_cluster_reports_progress_and_faults_and_keeps_the_order_of_its_parts(client, frame):
+    counts = []
+    token = partitions.watcher.set(counts.append)
+    parts, rows = as_table(frame.repartition(npartitions=12)).parts(["y"])
+    partitions.watcher.reset(token)
+    assert (rows, max(counts)) == (len(ROWS), 12)
+    assert_array_equal(np.concatenate(list(parts.each(lambda part: part.numbers("y").values))), ROWS["y"])
+    with pytest.raises(ls.InputError, match="of partition"):
+        ls.fit("y ~ x", frame.assign(x=frame["x"] / (frame["g"] != "a")))
+
+
+@pytest.mark.slow
 def test_the_commands_on_a_cluster(cluster, folder, tmp_path, capsys):
     files, model, where = folder / "*.parquet", tmp_path / "model.json", f"--scheduler={cluster.scheduler_address}"
     expected = ls.fit("y ~ z + g", ROWS)

@@ -143,7 +143,7 @@ def _are_surely_finite(cells: Array) -> bool:
     if len(cells) < 200_000:
         return bool(np.isfinite(cells).all())
     with single_threaded_blas():
-        sums = over_spans(lambda span: np.vdot(cells[span], cells[span]), len(cells), len(cells) > 2e6)
+        sums = over_spans(lambda span: np.vdot(cells[span], cells[span]), len(cells), len(cells) > 500_000)
     return all(map(math.isfinite, sums))
 
 

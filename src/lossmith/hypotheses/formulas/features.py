@@ -60,7 +60,8 @@ class Plain(Scalar):
         if (column.kind == "date") != self.is_date and not np.isnan(column.values).all():
             raise InputError(
                 f"Column {self.name!r} held {'dates' if self.is_date else 'numbers'} when the model was fitted, "
-                f"but has {column.as_level(column.values[0])!r} in {table.describe_row(0)}. Convert it back."
+                f"but has {column.as_level(column.values[0])!r} in {table.describe_row(0)}. Convert it back"
+                f"{'; in a spreadsheet, format the cells as dates' if self.is_date else ''}."
             )
         return column.values
 

@@ -85,12 +85,12 @@ class Cells:
             trimmed = pc.utf8_trim_whitespace(pc.utf8_rtrim(written, "\0"))  # fixed-width exports pad with NUL
             # Quotes survive the reader where a space stands before them.
             texts = (text[1:-1] if _QUOTED.fullmatch(text) else text for text in trimmed.to_pylist())
-            return [None if text in gaps else unicodedata.normalize("NFC", text) for text in texts]
+            return [None if text in gaps else _one_spelling(text) for text in texts]
 
         return text_labels(cells, cleaned)
 
     def _known_levels(self, name: str, cells: Any, place: Place, levels: tuple[Level, ...]) -> Numbers | Labels:
-        known = {unicodedata.normalize("NFC", str(level).strip()): level for level in levels}
+        known = {_one_spelling(str(level).strip()): level for level in levels}
         known |= {level: level for level in levels if isinstance(level, str)}
         labels = self._labels(cells, kept=filter(None, known))
         if not known.keys() & set(labels.levels):  # the levels may be dates, spelled another way
@@ -214,6 +214,11 @@ def plain_floats(cells: Any, missing: Any = None, threaded: bool = False) -> Arr
         return np.concatenate(over_spans(floats, len(cells), threaded))
     except pa.ArrowInvalid:
         return None
+
+
+def _one_spelling(text: str) -> str:
+    """Texts that look the same: accents joined to their letters, and plain spaces."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _usual_mark(cells: list[str], separator: str | None) -> str:

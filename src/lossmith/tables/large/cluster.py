@@ -19,7 +19,7 @@ from lossmith.tables.files.description import DEFAULT_BUDGET, File
 from lossmith.tables.files.reader import Reader
 from lossmith.tables.files.wanted import Wanted
 from lossmith.tables.large.partitioned import Partitioned
-from lossmith.tables.large.partitions import Partitions, through
+from lossmith.tables.large.partitions import Partitions, reported, through
 from lossmith.tables.large.parts import Part, part_of
 from lossmith.tables.large.pieces import Piece, pieces_of
 from lossmith.tables.large.streams import reader_of
@@ -107,13 +107,10 @@ def _bundled(make: Callable[[int, Any], Part], numbers: list[int], *sources: Any
 
 def _neighbours(sources: Sequence[Any]) -> list[list[int]]:
     """Which of these persisted values to bundle. A task takes the scheduler as long as 100,000 rows take a worker."""
-    distributed = sys.modules.get("distributed")
-    futures = [future for source in sources for future in distributed.futures_of(source)] if distributed else []
-    if distributed is None or len(futures) != len(sources):
+    if not (futures := _finished(sources)):
         return [[k] for k in range(len(sources))]
     client, held = futures[0].client, collections.defaultdict(list)
     with _explained():
-        distributed.wait(futures)
         holders, threads = client.who_has(futures), client.nthreads()
         sizes = client.nbytes([future.key for future in futures if holders.get(future.key)], summary=False)
     for k, future in enumerate(futures):
@@ -139,7 +136,21 @@ def _counted(sources: Sequence[Any], make: Callable[[int, Any], Part]) -> tuple[
 
 def _computed(tasks: Sequence[Any]) -> list[Any]:
     with _explained():
-        return list(_dask().compute(*tasks, optimize_graph=False))
+        held = _dask().persist(*tasks, optimize_graph=False)
+        futures = _finished(held)
+        return list(futures[0].client.gather(futures) if futures else _dask().compute(*held, scheduler="sync"))
+
+
+def _finished(held: Sequence[Any]) -> list[Any]:
+    """The future of each persisted value, once all are done; or none, if there is no cluster."""
+    if (distributed := sys.modules.get("distributed")) is None:
+        return []
+    futures = [future for value in held for future in distributed.futures_of(value)]
+    with _explained():
+        for future in reported(distributed.as_completed(futures)) if futures else ():
+            if future.status in ("error", "cancelled"):
+                future.result()
+    return futures
 
 
 @contextmanager

@@ -34,8 +34,8 @@ def distribution(family, rows, varying):
 
 
 def microseconds(law, d, y):
-    """The processor's time, over all threads, once a few rows have had the formulas written."""
-    law(d.take(slice(50)), y[:50])
+    """The processor's time, over all threads, once some rows have had the formulas written."""
+    law(d.take(slice(2_000)), y[:2_000])
     start = time.process_time()
     law(dataclasses.replace(d), y)
     return 1e6 * (time.process_time() - start) / d.rows

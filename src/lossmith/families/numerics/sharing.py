@@ -18,7 +18,7 @@ Law = Callable[[Members, Array], Array]
 
 # The last terms of a series, as a share of its value. What is left out is smaller still.
 _OF_INTEGRALS, _OF_FORMS = 3e-10, 1e-12
-_FEW_ROWS = 64
+_FEW_ROWS, _LINE_LENGTH = 64, 24
 
 
 def completed(found: Array, law: Law, members: Members, argument: Array) -> Array:
@@ -46,6 +46,8 @@ def integrated(law: Law, members: Members, argument: Array, axis: Axis | None = 
     )
     if not varying:
         return np.repeat(law(members.take(np.zeros(1, np.intp)), argument), members.rows)
+    if axis is not None and not members.family.domain.discrete and not any(value.ndim for value in values):
+        law = functools.partial(_in_lines, law)
     if members.rows <= _FEW_ROWS:
         return law(members, argument)
     # Rows are often alike where only factors predict.
@@ -58,6 +60,15 @@ def integrated(law: Law, members: Members, argument: Array, axis: Axis | None = 
     if len(varying) > 2 or members.family.domain.discrete:
         return law(members, argument)
     return completed(_interpolated(law, members, argument, axis, _OF_INTEGRALS, signed), law, members, argument)
+
+
+def _in_lines(law: Law, members: Members, argument: Array) -> Array:
+    """For rows that differ only in their argument: one integral serves a line of them."""
+    order = np.argsort(argument)  # so that neighbours in a line need about the same accuracy
+    lines = np.pad(argument[order], (0, -len(order) % _LINE_LENGTH), mode="edge").reshape(-1, _LINE_LENGTH)
+    found = np.empty(len(order))
+    found[order] = law(members.take(slice(0, len(lines))), lines).ravel()[: len(order)]
+    return found
 
 
 def _collapsed(column: Array) -> Array:

@@ -64,7 +64,7 @@ def crps(members: Members, y: Array) -> Array:
         below -= 1.0 if y.max() <= first else counts >= y
         return np.einsum("ij,ij->j", below, below), is_past
 
-    negligible = _NEGLIGIBLE_TAIL if recurrence_of(members.family) else _NEGLIGIBLE_TAIL / 1_000
+    negligible = _NEGLIGIBLE_TAIL if recurrence_of(members.family) else _NEGLIGIBLE_TAIL / 10
     is_near = (y >= 0) & (y < _FURTHEST) & (y == np.floor(y)) & _has_mean_below(members, _FURTHEST / 8)
     return _walk(members, question, y, is_near)
 

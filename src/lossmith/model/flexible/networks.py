@@ -18,6 +18,21 @@ from lossmith.model.flexible.setup import Flexible, mixed
 from lossmith.model.flexible.training import jax, jnp, train
 
 
+@dataclasses.dataclass(frozen=True)
+class _NetworkOutputs:
+    """It is equal for fits of the same kind, which can then share their compiled code."""
+
+    predictors: tuple[tuple[int, ...], ...]  # of each design
+    is_first: tuple[bool, ...]
+
+    def __call__(self, networks: Any, xs: list[Any], freed: Any) -> dict[int, Any]:
+        lines = {}
+        for layers, x, own in zip(networks, xs, self.predictors, strict=True):
+            values = forward(layers, x, jnp) * (np.take(self.is_first, own) | freed) + layers[-1][1]
+            lines |= {k: values[:, place] for place, k in enumerate(own)}
+        return lines
+
+
 def fit_network(flexible: Flexible, settings: MLP, random: np.random.Generator) -> Model:
     if settings.ensemble > 1:
         mixed(flexible.problem.family, settings.ensemble)  # refuses, before any work, what cannot be mixed
@@ -27,14 +42,7 @@ def fit_network(flexible: Flexible, settings: MLP, random: np.random.Generator) 
         for x, own in zip(matrices, flexible.outputs, strict=True)
     ]
     starts = [[_layers(widths, random) for widths in shapes] for _ in range(settings.ensemble)]
-
-    def outputs(networks: Any, xs: list[Any], freed: Any) -> Any:
-        lines: dict[int, Any] = {}
-        for layers, x, own in zip(networks, xs, flexible.outputs, strict=True):
-            values = forward(layers, x, jnp) * jnp.maximum(flexible.is_first[own], freed) + layers[-1][1]
-            lines |= {k: values[:, place] for place, k in enumerate(own)}
-        return {k: flexible.start[k] + flexible.units[k] * line.astype(float) for k, line in lines.items()}
-
+    outputs = _NetworkOutputs(tuple(map(tuple, flexible.outputs)), tuple(flexible.is_first.tolist()))
     warms_up = any(
         x.shape[1] and not flexible.is_first[own].all() for x, own in zip(matrices, flexible.outputs, strict=True)
     )
@@ -60,6 +68,10 @@ def fit_function(flexible: Flexible, settings: JaxFunction, random: np.random.Ge
     if any(x.shape[1] for x in matrices[1:]):
         raise InputError("A JaxFunction sees one set of columns. Give further parameters the main formula, or none.")
     own = flexible.outputs[0]
+    is_own = np.isin(np.arange(len(flexible.start)), own)  # these are the function's outputs as they stand
+    flexible = dataclasses.replace(
+        flexible, start=np.where(is_own, 0, flexible.start), units=np.where(is_own, 1, flexible.units)
+    )
 
     def outputs(weights: Any, xs: list[Any], _: Any) -> Any:
         values = jnp.asarray(settings.function(weights[0], xs[0]))
@@ -69,7 +81,7 @@ def fit_function(flexible: Flexible, settings: JaxFunction, random: np.random.Ge
             )
         lines = dict(zip(own, values.reshape(len(xs[0]), -1).T, strict=True))
         for constants, others in zip(weights[1:], flexible.outputs[1:], strict=True):
-            lines |= {k: flexible.start[k] + flexible.units[k] * constants[place] for place, k in enumerate(others)}
+            lines |= dict(zip(others, constants, strict=True))
         return lines
 
     start = [settings.start, *(np.zeros(len(others)) for others in flexible.outputs[1:])]
@@ -77,9 +89,4 @@ def fit_function(flexible: Flexible, settings: JaxFunction, random: np.random.Ge
     ((first, *rest),), history, notes = train(flexible, settings, outputs, [start], matrices, False, random)
     learners: list[Learner] = [Function(settings.function, first)]
     learners += [Network((np.zeros((0, len(constants))),), (constants,)) for constants in rest]
-    predictors = flexible.predictors(designs, [learners], "your own function")
-    is_own = np.isin(np.arange(len(flexible.start)), own)
-    direct = dataclasses.replace(
-        predictors, start=np.where(is_own, 0, flexible.start), units=np.where(is_own, 1, flexible.units)
-    )
-    return flexible.model(direct, history, notes)
+    return flexible.model(flexible.predictors(designs, [learners], "your own function"), history, notes)

@@ -78,6 +78,7 @@ class Flexible:
     constant: Setup
     batch: Batch
     start: Array
+    units: Array
 
     @cached_property
     def weights(self) -> Array:
@@ -92,13 +93,6 @@ class Flexible:
         base = np.repeat(self.start[:, None], self.batch.rows, axis=1)
         base[0] += 0 if self.batch.offset is None else self.batch.offset
         return base
-
-    @cached_property
-    def units(self) -> Array:
-        likelihood = self.problem.likelihood
-        slopes = row_derivatives(likelihood, self.batch.data, None, self.base, order=1).slopes
-        spreads = np.sqrt(slopes**2 @ self.weights / self.batch.rows)
-        return 1 / np.where(np.array(likelihood.unit_free) | ~(spreads > 0), 1, spreads)
 
     @cached_property
     def is_first(self) -> Array:
@@ -229,4 +223,8 @@ def set_up_flexible(problem: Problem) -> Flexible:
         start[k] = best.point[place] if best.succeeded else rough[place]
         if k > 0 and problem.likelihood.unit_free[k] and problem.family.support != "classes":
             start[k] = np.clip(start[k], rough[place] - _FARTHEST_SHAPE, rough[place] + _FARTHEST_SHAPE)
-    return Flexible(problem, setup, batch, start)
+    unscaled = Flexible(problem, setup, batch, start, np.ones(len(start)))
+    slopes = row_derivatives(problem.likelihood, batch.data, None, unscaled.base, order=1).slopes
+    spreads = np.sqrt(slopes**2 @ unscaled.weights / batch.rows)
+    units = 1 / np.where(np.array(problem.likelihood.unit_free) | ~(spreads > 0), 1, spreads)
+    return dataclasses.replace(unscaled, units=units)

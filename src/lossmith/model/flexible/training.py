@@ -6,6 +6,7 @@ those rows of gradient. So the further parameters stay constant until the first 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 from lossmith.arrays import Array
 from lossmith.errors import ConvergenceError
 from lossmith.extras import require
+from lossmith.families.likelihood import Likelihood
 from lossmith.hypotheses.flexible.settings import MLP, JaxFunction
 from lossmith.kernels.nll import row_losses
 from lossmith.model.flexible.setup import Flexible
@@ -36,8 +38,8 @@ _STEPS_A_CALL = 400
 _PROGRESS = 1e-4
 _LONGEST_GRADIENT = 5.0
 
-# From weights, a matrix per design, and how far the further parameters may vary (0 or 1), to a line per predictor.
-Outputs = Callable[[Any, list[Any], Any], Any]
+# From weights, a matrix per design, and whether the further parameters may vary, to a line for each free predictor.
+Outputs = Callable[[Any, list[Any], Any], dict[int, Any]]
 
 
 class _State(NamedTuple):
@@ -50,20 +52,31 @@ class _State(NamedTuple):
     lowest: Any
 
 
-class _Layout:
+class _Layout(NamedTuple):
     """A tree of weights as one vector. Updating that takes XLA a few loops, where the tree would take dozens."""
 
-    def __init__(self, tree: Any) -> None:
-        leaves, self._structure = jax.tree.flatten(tree)
-        self._shapes = [leaf.shape for leaf in leaves]
-        self._spans = list(itertools.pairwise(itertools.accumulate((leaf.size for leaf in leaves), initial=0)))
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
 
     def vector(self, tree: Any, xp: Any = np) -> Any:
         return xp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
 
     def tree(self, vector: Any) -> Any:
-        parts = zip(self._spans, self._shapes, strict=True)
-        return self._structure.unflatten(vector[start:stop].reshape(shape) for (start, stop), shape in parts)
+        spans = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes), initial=0))
+        return self.structure.unflatten(
+            vector[slice(*s)].reshape(shape) for s, shape in zip(spans, self.shapes, strict=True)
+        )
+
+
+class _Given(NamedTuple):
+    """The numbers of one fit. They are arguments, so that the next fit of the same shapes need not be compiled."""
+
+    rows: Any
+    start: Any  # of each predictor, or the value that it is held at
+    units: Any
+    learning_rate: Any
+    decay: Any  # of each weight
+    forgetting: Any  # of the running average
 
 
 class _Schedule:
@@ -111,7 +124,7 @@ def train(
     random: np.random.Generator,
 ) -> tuple[list[Any], History, list[str]]:
     """The trained weights of each member of an ensemble, from its tree of NumPy arrays in `starts`."""
-    batch, members, layout = flexible.batch, len(starts), _Layout(starts[0])
+    batch, members, (leaves, structure) = flexible.batch, len(starts), jax.tree.flatten(starts[0])
     held = (
         flexible.held_out(members, settings.validation, matrices, random)
         if settings.validation
@@ -120,20 +133,28 @@ def train(
     training, tests = (np.nonzero(mask)[1].reshape(members, -1).astype(np.int32) for mask in (~held, held))
     size = min(settings.batch_size or int(np.clip(2 ** round(math.log2(batch.rows / 32)), 32, 512)), training.shape[1])
     steps = math.ceil(training.shape[1] / size)
-    schedule, optimiser = _Schedule(settings, steps, warms_up), _optimiser(settings, layout, starts[0])
-    epochs = _epochs(flexible, outputs, layout, optimiser, min(_AVERAGED_STEPS, max(schedule.epochs * steps / 20, 1)))
-    shape = (math.ceil(_STEPS_A_CALL / steps), steps, size)
+    schedule, shape = _Schedule(settings, steps, warms_up), (math.ceil(_STEPS_A_CALL / steps), steps, size)
+    layout, decay = _Layout(structure, tuple(leaf.shape for leaf in leaves)), getattr(settings, "weight_decay", 0)
+    epochs = _epochs(flexible.problem.likelihood, outputs, layout)
+    given = _Given(
+        (list(matrices), batch.data, flexible.weights, batch.offset),
+        flexible.start,
+        flexible.units,
+        float(settings.learning_rate),
+        layout.vector([np.full_like(leaf, decay * (leaf.ndim == 2)) for leaf in leaves]),  # none for biases
+        1 / min(_AVERAGED_STEPS, max(schedule.epochs * steps / 20, 1)),
+    )
     with jax.enable_x64(True):
-        rows = jax.device_put((list(matrices), batch.data, flexible.weights, batch.offset))
-        states = [_State(w, optimiser.init(w), w, w, np.float64(np.inf)) for w in map(layout.vector, starts)]
-        compiled = epochs.lower(states[0], np.zeros(shape, np.int32), tests[0], rows, np.float32(0), 1).compile()
+        states = [_State(w, _optimiser(given).init(w), w, w, np.float64(np.inf)) for w in map(layout.vector, starts)]
+        states, given = jax.device_put((states, given))
+        epochs(states[0], given, np.zeros(shape, np.int32), tests[0], False, 0)  # compiled here, and not by each thread
 
     def advance(state: _State, own: Array, test: Array, random: np.random.Generator) -> tuple[_State, Array]:
         shuffled = random.permuted(np.tile(own, (shape[0], 1)), axis=1)
         # The last batch is filled up with rows from the first.
         orders = np.hstack([shuffled, shuffled[:, : steps * size - len(own)]]).reshape(shape)
         with jax.enable_x64(True):
-            state, found = compiled(state, orders, test, rows, np.float32(schedule.freed), count)
+            state, found = epochs(state, given, orders, test, schedule.freed, count)
         return state, np.asarray(found)[:count]
 
     randoms = random.spawn(members)
@@ -146,45 +167,45 @@ def train(
     return kept, *schedule.outcome()
 
 
-def _optimiser(settings: MLP | JaxFunction, layout: _Layout, start: Any) -> Any:
-    """AdamW, with no decay of biases."""
-    rate = settings.weight_decay if isinstance(settings, MLP) else 0
-    decay = layout.vector(jax.tree.map(lambda leaf: np.full_like(leaf, rate * (leaf.ndim == 2)), start))
-    adam = optax.adamw(settings.learning_rate, weight_decay=decay)
+def _optimiser(given: _Given) -> Any:
+    adam = optax.adamw(given.learning_rate, weight_decay=given.decay)
     return optax.chain(optax.clip_by_global_norm(_LONGEST_GRADIENT), adam)
 
 
-def _epochs(flexible: Flexible, outputs: Outputs, layout: _Layout, optimiser: Any, averaged_steps: float) -> Any:
+@functools.lru_cache(maxsize=16)
+def _epochs(likelihood: Likelihood, outputs: Outputs, layout: _Layout) -> Any:
     """A function that gives a member's state after `count` epochs, with the losses of each for `_Schedule.add`."""
-    problem = flexible.problem
 
-    def loss(weights: Any, rows: Any, freed: Any) -> Any:
+    def loss(weights: Any, given: _Given, rows: Any, freed: Any) -> Any:
         xs, data, row_weights, offset = rows
-        lines = outputs(weights, xs, freed)
-        predictors = [lines[k] if held is None else jnp.asarray(held) for k, held in enumerate(problem.held)]
+        predictors = list(given.start)
+        for k, line in outputs(weights, xs, freed).items():
+            predictors[k] += given.units[k] * line.astype(float)
         predictors[0] += 0 if offset is None else offset
-        return jnp.mean(row_weights * row_losses(problem.likelihood, data, predictors))
+        return jnp.mean(row_weights * row_losses(likelihood, data, predictors))
 
-    def epoch(state: _State, order: Any, test: Any, rows: Any, freed: Any) -> Any:
+    def epoch(state: _State, given: _Given, order: Any, test: Any, freed: Any) -> Any:
         def step(carried: Any, batch: Any) -> Any:
             weights, moments, average = carried
-            value, gradient = jax.value_and_grad(loss)(layout.tree(weights), batch, freed)
-            updates, moments = optimiser.update(layout.vector(gradient, jnp), moments, weights)
+            value, gradient = jax.value_and_grad(loss)(layout.tree(weights), given, batch, freed)
+            updates, moments = _optimiser(given).update(layout.vector(gradient, jnp), moments, weights)
             weights = optax.apply_updates(weights, updates)
-            return (weights, moments, optax.incremental_update(weights, average, 1 / averaged_steps)), value
+            return (weights, moments, optax.incremental_update(weights, average, given.forgetting)), value
 
         # Rows are gathered once: within a step, XLA would wake its other threads for that.
-        batches, held_out = (jax.tree.map(lambda values, at=at: values[at], rows) for at in (order, test))
+        batches, held_out = (jax.tree.map(lambda values, at=at: values[at], given.rows) for at in (order, test))
         (weights, moments, average), values = jax.lax.scan(step, state[:3], batches)
-        tested = loss(layout.tree(average), held_out, freed) if len(test) else jnp.inf
+        tested = loss(layout.tree(average), given, held_out, freed) if len(test) else jnp.inf
         best, lowest = jnp.where(tested < state.lowest, average, state.best), jnp.fmin(tested, state.lowest)
         return _State(weights, moments, average, best, lowest), jnp.array([values.mean(), tested, lowest])
 
-    def epochs(state: _State, orders: Any, test: Any, rows: Any, freed: Any, count: Any) -> Any:
+    def epochs(state: _State, given: _Given, orders: Any, test: Any, freed: Any, count: Any) -> Any:
         def one(k: Any, carried: Any) -> Any:
-            state, losses = epoch(carried[0], orders[k], test, rows, freed)
+            state, losses = epoch(carried[0], given, orders[k], test, freed)
             return state, carried[1].at[k].set(losses)
 
         return jax.lax.fori_loop(0, count, one, (state, jnp.zeros((len(orders), 3))))
 
-    return jax.jit(epochs)
+    # On a CPU, the higher levels take far longer to compile and run no faster.
+    options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
+    return jax.jit(epochs, compiler_options=options)

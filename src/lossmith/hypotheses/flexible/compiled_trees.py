@@ -1,5 +1,7 @@
 """Walking a forest, compiled. The arguments are the fields of `learned.Forest`."""
 
+import numpy as np
+
 from lossmith.arrays import Array
 from lossmith.hypotheses.designs.compiled_products import jit
 
@@ -15,9 +17,19 @@ def add_leaves(
     values: Array,
     out: Array,
 ) -> None:
+    """Rows go down a tree a level at a time, so no step waits for the one before, and none is a branch to guess."""
+    nodes, walking = np.empty(len(x), np.int64), np.empty(len(x), np.uint64)
     for tree in range(len(roots)):
         for i in range(len(x)):
-            node = roots[tree]
-            while node >= 0:
-                node = children[node, int(x[i, columns[node]] > thresholds[node])]
-            out[i, outputs[tree]] += values[~node]
+            nodes[i], walking[i] = roots[tree], i
+        count = len(x) if roots[tree] >= 0 else 0
+        while count:
+            going = np.uint64(0)  # unsigned positions need no check for counting from the end
+            for row in walking[:count]:
+                at = np.uint64(nodes[row])
+                nodes[row] = child = children[at, np.uint64(x[row, np.uint64(columns[at])] > thresholds[at])]
+                walking[going] = row
+                going += np.uint64(child >= 0)
+            count = np.int64(going)
+        for i in range(len(x)):
+            out[i, outputs[tree]] += values[np.uint64(~nodes[i])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,7 @@ from lossmith.threads import chunks, over_spans
 
 # Walking this many trees, counted over rows, takes NumPy about as long as importing Numba does.
 _COMPILED_FROM_WALKS = 5_000_000
-_WALKS_AT_ONCE = 16_000
+_WALKS_AT_ONCE, _ROWS_IN_CACHE = 16_000, 512
 
 
 @record("scaled_columns")
@@ -67,7 +68,10 @@ class Network(Learner):
     biases: tuple[Array, ...]
 
     def __call__(self, x: Array, rows: int) -> Array:
-        return forward(list(zip(self.weights, self.biases, strict=True)), x, np) + self.biases[-1]
+        layers, out = list(zip(self.weights, self.biases, strict=True)), np.empty((len(x), len(self.biases[-1])))
+        for part in chunks(slice(0, len(x)), _ROWS_IN_CACHE):
+            out[part] = forward(layers, x[part], np) + self.biases[-1]
+        return out
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,15 +125,18 @@ class Forest(Learner):
             raise InputError("The trees use a column that the model does not have.")
         with np.errstate(over="ignore"):
             x = np.ascontiguousarray(x, dtype=np.float32)  # as the thresholds were chosen
-        out = np.tile(self.base.astype(float), (len(x), 1))
-        if rows * len(self.roots) >= _COMPILED_FROM_WALKS:
+        out = np.zeros((len(x), len(self.base)))
+        # Both ways add the trees in order, and so give the same bits.
+        if _is_worth_compiling(rows * len(self.roots)):
             from lossmith.hypotheses.flexible.compiled_trees import add_leaves
 
             add_leaves(x, self.roots, self.outputs, self.columns, self.thresholds, self.children, self.values, out)
-            return out
+            return out + self.base
         for part in chunks(slice(0, len(x)), _WALKS_AT_ONCE // (len(self.roots) + 1) + 1):
-            out[part] += self.values[self._leaves(x[part])] @ (self.outputs[:, None] == np.arange(len(self.base)))
-        return out
+            values = self.values[self._leaves(x[part])]
+            for output in np.unique(self.outputs):
+                out[part, output] = values[:, self.outputs == output].cumsum(axis=1)[:, -1]
+        return out + self.base
 
     def _leaves(self, x: Array) -> Array:
         """The leaf that each row reaches in each tree."""
@@ -142,6 +149,10 @@ class Forest(Learner):
             going = np.flatnonzero(at >= 0)
             walking, at, firsts = walking.take(going), at.take(going), firsts.take(going)
         return ~nodes.reshape(len(x), -1)
+
+
+def _is_worth_compiling(walks: int) -> bool:
+    return walks >= _COMPILED_FROM_WALKS or "numba" in sys.modules
 
 
 @record("learned_predictors")

@@ -128,9 +128,34 @@ def test_a_jax_function_reaches_the_optimum_of_the_same_linear_model(tmp_path):
 def test_compiled_trees_give_the_same_predictions(monkeypatch):
     pytest.importorskip("lightgbm")
     fit = ls.fit("kind ~ x + g", TRAIN, "categorical", hypothesis=ls.Boosting(learning_rate=0.5, patience=3, folds=1))
-    expected = fit.predict(TEST)
-    monkeypatch.setattr(learned, "_COMPILED_FROM_WALKS", 0)
-    assert_allclose(fit.predict(TEST), expected, rtol=1e-12)
+    found = []
+    for compiled in (False, True):
+        monkeypatch.setattr(learned, "_is_worth_compiling", lambda _, compiled=compiled: compiled)
+        found.append(fit.predict(TEST))
+    assert_array_equal(*found)
+    assert fit.log_likelihood == pytest.approx(-len(TRAIN) * fit.evaluate(TRAIN).nll)
+
+
+def nearly_noiseless(rows, seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.uniform(-2, 2, (rows, 3)), columns=list("abc"))
+    return table.assign(y=np.exp(table.a) + np.sin(table.b) * table.c / 3 + 0.01 * rng.normal(size=rows))
+
+
+@pytest.mark.parametrize("kind", ["mlp", "boosting"])
+def test_the_spread_suits_the_whole_ensemble_and_not_one_member(kind):
+    pytest.importorskip("optax" if kind == "mlp" else "lightgbm")
+    settings = (
+        ls.MLP((32, 32), ensemble=5, epochs=600) if kind == "mlp" else ls.Boosting(learning_rate=0.3, patience=10)
+    )
+    fits = [ls.fit("y ~ .", nearly_noiseless(300, seed), sigma="~ .", hypothesis=settings) for seed in (0, 2)]
+    assert 0.87 < np.mean([fit.evaluate(nearly_noiseless(500, 1)).coverage for fit in fits]) < 0.94
+
+
+def test_copies_of_a_row_do_not_shrink_the_spread():
+    pytest.importorskip("lightgbm")
+    fit = ls.fit("y ~ x + z + g", pd.concat([TRAIN[:150]] * 3), hypothesis=ls.Boosting(learning_rate=0.3, patience=10))
+    assert fit.evaluate(TEST).coverage > 0.85
 
 
 @pytest.mark.parametrize("library", ["lightgbm", "xgboost"])

@@ -10,8 +10,8 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError
 from lossmith.families.family import Family
 from lossmith.model.distribution import Distribution
-from lossmith.model.flexible.setup import RowDerivatives, row_derivatives, set_up_flexible
-from lossmith.model.flexible.trees import newton_terms
+from lossmith.model.flexible.derivatives import RowDerivatives, newton_terms, row_derivatives
+from lossmith.model.flexible.setup import set_up_flexible
 from lossmith.model.problem import prepare
 from lossmith.model.recipe import make_recipe
 from lossmith.tables.table import as_table

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,13 @@ from lossmith.errors import InputError
 from lossmith.hypotheses.flexible.learned import Function, Learner, Network, forward
 from lossmith.hypotheses.flexible.settings import MLP, JaxFunction
 from lossmith.model.fitted import Model
+from lossmith.model.flexible.held_out import best_levels, hold_out, holders
 from lossmith.model.flexible.setup import Flexible, mixed
 from lossmith.model.flexible.training import jax, jnp, train
+
+# A level that is found from this many rows is as much noise as signal.
+_HALF_TRUSTED_ROWS = 25
+_LONGEST_MOVE = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,14 +49,33 @@ def fit_network(flexible: Flexible, settings: MLP, random: np.random.Generator) 
     ]
     starts = [[_layers(widths, random) for widths in shapes] for _ in range(settings.ensemble)]
     outputs = _NetworkOutputs(tuple(map(tuple, flexible.outputs)), tuple(flexible.is_first.tolist()))
-    warms_up = any(
-        x.shape[1] and not flexible.is_first[own].all() for x, own in zip(matrices, flexible.outputs, strict=True)
-    )
-    trained, history, notes = train(flexible, settings, outputs, starts, matrices, warms_up, random)
+    held = hold_out(flexible, matrices, settings.ensemble, settings.validation, random, 2 if flexible.further else 1)
+    trained, history, notes = train(flexible, settings, outputs, starts, matrices, held, random)
     members = [[Network(*zip(*layers, strict=True)) for layers in networks] for networks in trained]
+    if settings.validation and flexible.further:
+        flexible = _levelled(flexible, members, matrices, held)
     about = f"a network with hidden layers of {', '.join(map(str, settings.hidden)) or 'none'}"
     about += f", in an ensemble of {settings.ensemble}" if settings.ensemble > 1 else ""
     return flexible.model(flexible.predictors(designs, members, about), history, notes)
+
+
+def _levelled(flexible: Flexible, members: list[list[Network]], matrices: Sequence[Array], held: Array) -> Flexible:
+    """With the further parameters' levels moved to suit the rows that were held out.
+
+    A spread is learned from training rows, under weights that jitter, and for one member alone. So in an ensemble of
+    m, a row is held out by two members, and the best levels for one and for two are continued along a line in 1 / m.
+    """
+    is_held, outputs = held.any(axis=0), np.zeros((2, *flexible.base.shape))
+    for unseen, holder in zip(outputs, holders(held), strict=True):
+        for member, networks in enumerate(members):
+            rows = np.flatnonzero(is_held & (holder == member))
+            for network, x, own in zip(networks, matrices, flexible.outputs, strict=True):
+                unseen[np.ix_(own, rows)] = network(x[rows], len(rows)).T
+    alone = np.mean([best_levels(flexible, is_held, unseen) for unseen in outputs], axis=0)
+    paired = best_levels(flexible, is_held, *outputs)
+    moves = np.clip(paired + (1 - 2 / len(members)) * (paired - alone), -_LONGEST_MOVE, _LONGEST_MOVE)
+    trust = is_held.sum() / (is_held.sum() + _HALF_TRUSTED_ROWS)
+    return dataclasses.replace(flexible, start=flexible.start + flexible.units * trust * moves)
 
 
 def _layers(widths: list[int], random: np.random.Generator) -> list[tuple[Array, Array]]:
@@ -86,7 +111,8 @@ def fit_function(flexible: Flexible, settings: JaxFunction, random: np.random.Ge
 
     start = [settings.start, *(np.zeros(len(others)) for others in flexible.outputs[1:])]
     start = jax.tree.map(lambda part: np.asarray(part, float), start)
-    ((first, *rest),), history, notes = train(flexible, settings, outputs, [start], matrices, False, random)
+    held = hold_out(flexible, matrices, 1, settings.validation, random)
+    ((first, *rest),), history, notes = train(flexible, settings, outputs, [start], matrices, held, random)
     learners: list[Learner] = [Function(settings.function, first)]
     learners += [Network((np.zeros((0, len(constants))),), (constants,)) for constants in rest]
     return flexible.model(flexible.predictors(designs, [learners], "your own function"), history, notes)

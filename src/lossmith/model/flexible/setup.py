@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError
@@ -21,53 +20,18 @@ from lossmith.hypotheses.designs.design import Design
 from lossmith.hypotheses.designs.scaling import first_row, power_sums
 from lossmith.hypotheses.flexible.learned import LearnedPredictors, Learner, Scaled
 from lossmith.hypotheses.formulas.encoder import Encoder, Product
-from lossmith.kernels.kernel import COMPILED_FROM_ROWS, MAX_CHUNK_ROWS, kernel_for
 from lossmith.model.fitted import Model, Training
+from lossmith.model.flexible.derivatives import RowDerivatives, row_derivatives
 from lossmith.model.optimise import optimise
 from lossmith.model.problem import Batch, Problem
 from lossmith.model.setup import Setup, set_up
 from lossmith.model.starts.values import start_values
 from lossmith.solvers.history import History
 from lossmith.tables.batches import Batches
-from lossmith.threads import chunks
 
 MAX_CELLS = 1_000_000_000
 # A shape that the constant model sends far off, such as nu, would start on a plateau.
 _FARTHEST_SHAPE = 2.0
-_LEAST_DISTINCT_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class RowDerivatives:
-    """A line per predictor in `slopes` and `bends` (its own second derivative), all weighted. A held one's are 0."""
-
-    losses: Array
-    slopes: Array
-    bends: Array
-
-
-def row_derivatives(
-    likelihood: Likelihood, data: Sequence[Array], weights: Array | None, predictors: Array, order: int = 2
-) -> RowDerivatives:
-    """At predictors that are given as numbers, a line for each."""
-    rows = predictors.shape[1]
-    kernel = kernel_for(likelihood, likelihood.fixed, order, rows >= COMPILED_FROM_ROWS)
-    sheet, found = (
-        kernel.sheet(min(rows, MAX_CHUNK_ROWS)),
-        RowDerivatives(np.empty(rows), *np.zeros((2, *predictors.shape))),
-    )
-    for part in chunks(slice(0, rows), MAX_CHUNK_ROWS):
-        count = part.stop - part.start
-        sheet.data[:, :count], sheet.predictors[:, :count] = [values[part] for values in data], predictors[:, part]
-        sheet.weights[:count] = 1 if weights is None else weights[part]
-        kernel.run(sheet, count)
-        found.losses[part] = sheet.loss[:count]
-        for k, line in zip(likelihood.free, sheet.gradient, strict=False):
-            found.slopes[k, part] = line[:count]
-        for (a, b), line in zip(kernel.pairs, sheet.hessian, strict=True):
-            if a == b:
-                found.bends[a, part] = line[:count]
-    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +76,13 @@ class Flexible:
             [k for k, used in enumerate(self.problem.slots) if used == slot] for slot in range(len(self.batch.designs))
         ]
 
+    def at(self, outputs: Array) -> Array:
+        """The predictors of each row, from a learner's outputs."""
+        return self.base + self.units[:, None] * outputs
+
+    def derivatives(self, outputs: Array) -> RowDerivatives:
+        return row_derivatives(self.problem.likelihood, self.batch.data, self.weights, self.at(outputs))
+
     def scaled(self, slot: int, standardise: bool = True) -> tuple[Scaled, Array]:
         """The columns of a design that vary, and their matrix."""
         design, encoder = self.batch.designs[slot], self.problem.encoders[slot]
@@ -132,30 +103,6 @@ class Flexible:
         for rows, piece in scaled.pieces(design, slice(0, design.rows)):
             matrix[rows] = piece
         return scaled, matrix
-
-    def held_out(self, members: int, share: float, matrices: Sequence[Array], random: np.random.Generator) -> Array:
-        """A mask of the rows for each member. They overlap only once all rows have had a turn."""
-        rows = self.batch.rows
-        if rows < 20:
-            raise InputError(f"There are {rows} rows, too few to hold any out. Use a linear hypothesis.")
-        count, order = min(max(math.ceil(share * rows), 2), rows - 2), self._shuffled(matrices, random)
-        masks = np.zeros((members, rows), dtype=bool)
-        for member, mask in enumerate(masks):
-            mask[order.take(member * count + np.arange(count), mode="wrap")] = True
-        return masks
-
-    def _shuffled(self, matrices: Sequence[Array], random: np.random.Generator) -> Array:
-        """The rows in random order, with copies of a row side by side.
-
-        A copy that is held out from its twin is predicted exactly, which would reward a spread of zero. Where the
-        response is discrete, or most rows are copies, ties are what the data are like.
-        """
-        if not self.problem.family.domain.discrete:
-            parts = [pd.DataFrame(values) for values in (*self.batch.data, *matrices) if values.size]
-            codes, distinct = pd.factorize(pd.util.hash_pandas_object(pd.concat(parts, axis=1), index=False))
-            if len(distinct) >= _LEAST_DISTINCT_SHARE * self.batch.rows:
-                return random.permutation(len(distinct))[codes].argsort(kind="stable")
-        return random.permutation(self.batch.rows)
 
     def model(
         self, predictors: LearnedPredictors, history: History, notes: Sequence[str], fitted: Array | None = None

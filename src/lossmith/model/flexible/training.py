@@ -120,19 +120,16 @@ def train(
     outputs: Outputs,
     starts: Sequence[Any],
     matrices: Sequence[Array],
-    warms_up: bool,
+    held: Array,
     random: np.random.Generator,
 ) -> tuple[list[Any], History, list[str]]:
-    """The trained weights of each member of an ensemble, from its tree of NumPy arrays in `starts`."""
+    """The trained weights of each member of an ensemble, from its tree of arrays in `starts` and its `held` rows."""
     batch, members, (leaves, structure) = flexible.batch, len(starts), jax.tree.flatten(starts[0])
-    held = (
-        flexible.held_out(members, settings.validation, matrices, random)
-        if settings.validation
-        else np.zeros((members, batch.rows), bool)
-    )
     training, tests = (np.nonzero(mask)[1].reshape(members, -1).astype(np.int32) for mask in (~held, held))
     size = min(settings.batch_size or int(np.clip(2 ** round(math.log2(batch.rows / 32)), 32, 512)), training.shape[1])
     steps = math.ceil(training.shape[1] / size)
+    varying = [own for x, own in zip(matrices, flexible.outputs, strict=True) if x.shape[1]]
+    warms_up = isinstance(settings, MLP) and not all(flexible.is_first[own].all() for own in varying)
     schedule, shape = _Schedule(settings, steps, warms_up), (math.ceil(_STEPS_A_CALL / steps), steps, size)
     layout, decay = _Layout(structure, tuple(leaf.shape for leaf in leaves)), getattr(settings, "weight_decay", 0)
     epochs = _epochs(flexible.problem.likelihood, outputs, layout)

@@ -23,7 +23,9 @@ from lossmith.extras import require
 from lossmith.hypotheses.flexible.learned import Forest
 from lossmith.hypotheses.flexible.settings import Boosting
 from lossmith.model.fitted import Model
-from lossmith.model.flexible.setup import Flexible, RowDerivatives, row_derivatives
+from lossmith.model.flexible.derivatives import RowDerivatives, newton_terms
+from lossmith.model.flexible.held_out import best_levels, hold_out, holders, level_step
+from lossmith.model.flexible.setup import Flexible
 from lossmith.model.progress import report
 from lossmith.solvers.history import History
 from lossmith.threads import thread_count
@@ -31,29 +33,12 @@ from lossmith.threads import thread_count
 _ONE_FOLD_FROM_ROWS, _THREADS_FROM_ROWS = 20_000, 20_000
 # A spread or a shape is far noisier to learn than a mean, so its trees are smaller.
 _FURTHER_LEAVES, _FURTHER_LEAF_ROWS = 8, 20
-# The most that a leaf, before the learning rate, or a constant moves a predictor in one round, in its units.
-_LONGEST_LEAF, _LONGEST_SHIFT = 4.0, 0.5
+# The most that a leaf moves a predictor, in its units and before the learning rate.
+_LONGEST_LEAF = 4.0
 _PROGRESS = 1e-5
-_ROWS_HELD_TWICE, _LEVEL_STEPS = 1_000, 8
+_ROWS_HELD_TWICE = 1_000
 # The variance about one model over that about two. At 2, endless models would have none.
 _MOST_RATIO = 1.7
-
-
-def newton_terms(found: RowDerivatives, k: int, weights: Array, unit: float) -> tuple[Array, Array]:
-    """Predictor k's gradient and Hessian as a booster needs them: in its `unit`, the Hessian positive and about 1.
-
-    A booster never splits where the Hessian is tiny, as it is for a response in large units.
-    """
-    slopes, bends = (np.where(np.isfinite(line), line, 0) for line in (found.slopes[k], found.bends[k]))
-    typical = np.abs(bends).sum() / weights.sum()
-    if typical > 0:
-        bends = np.maximum(bends, 0) + 0.1 * typical * weights
-    else:  # a kinked loss has no curvature by row
-        bends = weights * (
-            float(slopes**2 @ np.divide(1, weights, where=weights > 0, out=0 * weights)) / weights.sum() or 1
-        )
-    mean = bends.sum() / np.count_nonzero(weights)
-    return slopes / (mean * unit), bends / mean
 
 
 class _Grower:
@@ -83,19 +68,19 @@ def fit_boosting(flexible: Flexible, settings: Boosting, random: np.random.Gener
     trained, tested = zip(*run.losses, strict=True)
     history = History(trained, tuple(range(len(trained))), tested, int(np.nanargmin(tested)))
     unfinished = f"The held-out loss was still falling after {settings.rounds:,} rounds. Raise rounds or learning_rate."
-    predictors, fitted = flexible.predictors(designs, [forests], about), run.predictors(run.sums.mean(axis=0))
-    return flexible.model(predictors, history, [unfinished] if run.ran_out else [], fitted)
+    notes, fitted = [unfinished] if run.ran_out else [], flexible.at(run.sums.mean(axis=0) + run.shifts[:, None])
+    return flexible.model(flexible.predictors(designs, [forests], about), history, notes, fitted)
 
 
 def _folds(flexible: Flexible, settings: Boosting, matrices: tuple[Array, ...], random: np.random.Generator) -> Array:
     """A mask of the rows that each model does not train on."""
     rows = flexible.batch.rows
     folds = settings.folds or (5 if rows <= _ONE_FOLD_FROM_ROWS else 1)
-    held = flexible.held_out(folds, 1 / folds if folds > 1 else 0.1, matrices, random)
+    held = hold_out(flexible, matrices, folds, 1 / folds if folds > 1 else 0.1, random)
     if folds == 1 or not flexible.further:
         return held
     extra = min(math.ceil(_ROWS_HELD_TWICE * folds / rows), folds)
-    return np.vstack([held, flexible.held_out(extra, 1 / folds, matrices, random)])
+    return np.vstack([held, hold_out(flexible, matrices, extra, 1 / folds, random)])
 
 
 class _Run:
@@ -113,7 +98,7 @@ class _Run:
         self.lightgbm = require("lightgbm", "boosting", "Boosting")
         self.sums, self.shifts = np.zeros((len(held), *flexible.base.shape)), np.zeros(len(flexible.start))
         self.is_held = held.any(axis=0)
-        self.first_fold, self.last_fold = held.argmax(axis=0), len(held) - 1 - held[::-1].argmax(axis=0)
+        self.first_fold, self.last_fold = holders(held)
         self.datasets: dict[tuple[int, bool], Any] = {}
         self.slots = {k: slot for slot, own in enumerate(flexible.outputs) for k in own if matrices[slot].shape[1]}
         self.growers: dict[int, list[_Grower]] = {k: [] for k in sorted(self.slots)}
@@ -157,24 +142,15 @@ class _Run:
             return
 
         def level(sums: Array) -> Array:
-            moves = np.zeros(len(self.shifts))
-            for _ in range(_LEVEL_STEPS):
-                moves += self._step(self._derivatives(sums + moves[:, None]), twice, self.flexible.further)
-            return moves
+            return best_levels(self.flexible, twice, sums + self.shifts[:, None])
 
         alone = (level(self._outputs(self.first_fold)) + level(self._outputs(self.last_fold))) / 2
         ratios = np.exp(2 * (alone - level(self._unseen))).clip(1 / _MOST_RATIO, _MOST_RATIO)  # a level is a log spread
         now, wanted = (1 + (ratios - 1) * (2 * inverse - 1) for inverse in (1 - twice.mean() / 2, 1 / len(self.held)))
         self.shifts = self.shifts + np.log(wanted / now) / 2
 
-    def predictors(self, sums: Array) -> Array:
-        return self.flexible.base + self.flexible.units[:, None] * (sums + self.shifts[:, None])
-
     def _derivatives(self, sums: Array) -> RowDerivatives:
-        flexible = self.flexible
-        return row_derivatives(
-            flexible.problem.likelihood, flexible.batch.data, flexible.weights, self.predictors(sums)
-        )
+        return self.flexible.derivatives(sums + self.shifts[:, None])
 
     def _outputs(self, folds: Array) -> Array:
         return self.sums[folds, :, np.arange(len(folds))].T
@@ -192,16 +168,8 @@ class _Run:
         levels = [k for k in flexible.problem.likelihood.free if not (flexible.is_first[k] and k in self.slots)]
         if not levels:
             return found
-        self.shifts = self.shifts + self._step(found, self.is_held, levels)
+        self.shifts = self.shifts + level_step(flexible, found, self.is_held, levels)
         return self._derivatives(self._unseen)
-
-    def _step(self, found: RowDerivatives, rows: Array, levels: list[int]) -> Array:
-        """Newton's step for these predictors' levels. They pull on each other, so they share one step's worth."""
-        steps = np.zeros(len(self.shifts))
-        for k in levels:
-            gradient, hessian = newton_terms(found, k, self.flexible.weights, self.flexible.units[k])
-            steps[k] = -gradient[rows].sum() / hessian[rows].sum()
-        return np.clip(steps / len(levels), -_LONGEST_SHIFT, _LONGEST_SHIFT)
 
     def _grow(self, growing: list[int], earlier: Array) -> float:
         """One tree more for each fold and predictor. Returns the training loss before it."""

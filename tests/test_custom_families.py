@@ -226,3 +226,12 @@ def test_a_family_with_two_scales_is_fitted_in_any_units(unit, rng):
     fit = ls.fit("y ~ x", {"x": x, "y": y}, ls.family_from_log_density(text))
     truth = stats.exponnorm.logpdf(y, 3, unit * (0.4 + 0.1 * x), unit * 0.05).sum()
     assert truth < fit.log_likelihood < truth + 10
+
+
+def test_a_threshold_starts_below_every_row(rng):
+    shifted = ls.family_from_log_density(
+        "-log(y - t) - log(s) - log(2*pi)/2 - (log(y - t) - m)^2/(2*s^2)", parameters=["m", "s", "t"]
+    )
+    y = 3_000 + rng.lognormal(7, 0.5, 400)
+    truth = stats.lognorm.logpdf(y, 0.5, 3_000, np.exp(7)).sum()
+    assert truth < ls.fit_distribution(y, shifted).log_likelihood < truth + 10

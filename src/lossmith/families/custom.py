@@ -274,7 +274,8 @@ def _with_starts(family: Declared) -> Declared:
     on_line, has_moments = family.support == "real", np.isfinite([centre, spread]).all()
     by_moments, robust = (f"sd/{spread!r}", "iqr/2") if on_line else (f"mean/{centre!r}", "median")
     scale = by_moments if has_moments else robust
-    if symmetry.location is not None:
+    # A location that moves an end of the support must start beyond every row, and is left to the search.
+    if symmetry.location is not None and np.isfinite(laws.log_density(members, np.array([[-30.0], [30]]))).all():
         shift = centre / spread if has_moments and abs(centre) > 1e-9 * spread else 0
         starts[symmetry.location] = f"mean - {shift!r}*sd" if shift else "mean" if has_moments else "median"
     for k, power in enumerate(symmetry.powers):

@@ -123,13 +123,15 @@ def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any], out: A
         (found,) = _quietly(function, arrays)  # a new array, which needs no copy if it has every cell
         return [found if type(found) is np.ndarray and found.shape == shape else np.full(shape, found, dtype=float)]
     results = [np.empty(shape) for _ in outputs] if out is None else list(out)
+    # Threads that share the interpreter want longer operations between their turns at it.
+    size = 4 * _CHUNK_ROWS if is_long and shape[0] > 16 * _CHUNK_ROWS else _CHUNK_ROWS
 
     def store(rows: Any, parts: list[Array]) -> None:
         for result, found in zip(results, _quietly(function, parts), strict=True):
             result[rows] = found
 
     def fill(span: slice) -> None:
-        for rows in chunks(span, _CHUNK_ROWS):
+        for rows in chunks(span, size):
             store(rows, [a[rows] if a.size > 1 else a for a in arrays])
 
     if is_long:

@@ -68,7 +68,19 @@ def test_no_constant_or_positive_factor_hides_a_family(case, factor, constant):
     assert (family.name, held(family)) == case[1:]
 
 
-@pytest.mark.parametrize("name", [*(family.name for family in registered_families()), "hurdle_gamma"])
+ONE_OF_EACH_KIND = "gaussian student_t asymmetric_laplace negative_binomial gumbel gev binomial ordinal skew_normal"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(
+            pytest.param(f.name, marks=() if f.name in ONE_OF_EACH_KIND.split() else pytest.mark.slow)
+            for f in registered_families()
+        ),
+        "hurdle_gamma",
+    ],
+)
 def test_a_derived_loss_leads_back_to_its_family(name):
     # The exponential is the gamma with its dispersion held, which the loss of the mean cannot show.
     assert ls.family_from_loss(ls.derive(name).loss).name == name.replace("exponential", "gamma")

@@ -2,6 +2,7 @@
 
 python benchmarks/beyond_memory.py stream 10 100     millions of rows; each size is fitted in a process of its own
 python benchmarks/beyond_memory.py cluster 10        one worker, two workers, and dask-glm on the same two
+python benchmarks/beyond_memory.py cluster 30 --alone   rows enough that the sums outweigh the scheduling
 
 The files take 85 MB for each million rows. They are made in a scratch folder, or kept in --folder.
 """

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import sys
 import warnings
 import weakref
 
@@ -17,6 +18,7 @@ import lossmith as ls
 from lossmith.cli import main
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.tables.files import delimited
+from lossmith.tables.large import cluster as dask_parts
 from lossmith.tables.large import partitions
 from lossmith.tables.large.partitioned import Partitioned
 from lossmith.tables.large.parts import part_of
@@ -133,6 +135,13 @@ def test_a_part_is_freed_without_the_garbage_collector():
     watched = weakref.ref(part)
     del part
     assert watched() is None
+
+
+def test_dask_is_told_of_shared_arrays_at_a_fraction_of_their_size():
+    bundle = dask_parts._Bundle({0: part_of(as_table(ROWS), ["x", "g"], "here")})
+    assert sys.getsizeof(bundle) == pytest.approx(16 * len(ROWS), abs=100)
+    assert sys.getsizeof(dask_parts._on_each(lambda part: part, bundle)) < 3 * len(ROWS)
+    assert sys.getsizeof(dask_parts._on_each(lambda part: part.numbers("x").values + 1, bundle)) > 8 * len(ROWS)
 
 
 def test_codes_have_one_spelling_in_every_part(tmp_path):
@@ -263,7 +272,9 @@ def test_a_cluster_reports_progress_and_faults_and_keeps_the_order_of_its_parts(
     parts, rows = as_table(frame.repartition(npartitions=12)).parts(["y"])
     partitions.watcher.reset(token)
     assert (rows, max(counts)) == (len(ROWS), 12)
-    assert_array_equal(np.concatenate(list(parts.each(lambda part: part.numbers("y").values))), ROWS["y"])
+    held = frame.repartition(npartitions=12).persist()
+    for found in (parts, as_table(held).parts(["y"])[0], as_table(held.assign(y=held["y"] + 0)).parts(["y"])[0]):
+        assert_array_equal(np.concatenate(list(found.each(lambda part: part.numbers("y").values))), ROWS["y"])
     with pytest.raises(ls.InputError, match="of partition"):
         ls.fit("y ~ x", frame.assign(x=frame["x"] / (frame["g"] != "a")))
 

@@ -151,31 +151,34 @@ class Layout:
         """The design times a vector, from the columns where they lie."""
         stored = np.zeros(self.width)
         stored[self.columns] = coefficients
-        constant, wholes, terms = 0.0, list[Array](), list[tuple[Array, Any, Any]]()
+        constant, blocks, terms = 0.0, list[tuple[Array, Array]](), list[tuple[Array, Any, Any]]()
+        total = np.zeros(table.rows)
         for product, span in self.spans:
             if not product.parts:
                 constant += stored[span.start]
             elif product.is_given or product.is_penalised:
-                wholes.append(_own_block(product, table) @ stored[span])
+                if isinstance(block := _own_block(product, table), np.ndarray):
+                    blocks.append((block, stored[span]))
+                else:
+                    total += block @ stored[span]
             else:
                 codes, effects = (
                     product.codes(table) if product.factors else None,
                     stored[span].reshape(-1, product.cells),
                 )
                 terms += [(line, codes, values) for line, values in zip(effects, product.numbers(table), strict=True)]
-        total = wholes.pop() if wholes else np.zeros(table.rows)
 
         def add_up(span: slice) -> None:
             for rows in chunks(span, _ROWS_IN_CACHE):
                 out = total[rows]
                 out += constant
-                for whole in wholes:
-                    out += whole[rows]
+                for block, slopes in blocks:
+                    out += block[rows] @ slopes
                 for effects, codes, values in terms:
                     effect = effects[0] if codes is None else effects.take(codes[rows])
                     out += effect if values is None else effect * values[rows]
 
-        over_spans(add_up, table.rows, worth_threads(table.rows, len(terms)))
+        over_spans(add_up, table.rows, worth_threads(table.rows, len(terms) + sum([len(b) for _, b in blocks])))
         return total
 
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
-import scipy.sparse
 
+from lossmith.arrays import Array
 from lossmith.errors import InputError, LossmithError
 from lossmith.extras import require
 from lossmith.tables.files.description import DEFAULT_BUDGET, File
@@ -41,25 +41,35 @@ def _dask() -> Any:
 
 
 class _Bundle:
-    """Parts, by number, that lie on one worker. Dask sees their size, and so sends the work to them."""
+    """Parts, by number, that lie on one worker. Dask sees their size, and so sends the work to them.
 
-    def __init__(self, parts: dict[int, Any]) -> None:
-        self.parts, self._bytes = parts, _bytes_of(parts, set())
+    Arrays that are shared with the `source` bundle count for a little only, or Dask would spill them for no reason.
+    """
+
+    def __init__(self, parts: dict[int, Any], source: _Bundle | None = None) -> None:
+        shared = {_owner(array) for array in _arrays_in(source.parts, set())} if source else set()
+        self.parts = parts
+        self._bytes = sum(array.nbytes // (8 if _owner(array) in shared else 1) for array in _arrays_in(parts, set()))
 
     def __sizeof__(self) -> int:
         return self._bytes
 
 
-def _bytes_of(value: Any, seen: set[int]) -> int:
+def _owner(array: Array) -> int:
+    return id(array.base if isinstance(array.base, np.ndarray) else array)
+
+
+def _arrays_in(value: Any, seen: set[int]) -> Iterator[Array]:
     if id(value) in seen or callable(value):
-        return 0
+        return
     seen.add(id(value))
-    if isinstance(value, np.ndarray) or scipy.sparse.issparse(value):
-        return value.nbytes if isinstance(value, np.ndarray) else 12 * value.nnz
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else None
-    return sum(
-        _bytes_of(item, seen) for item in (getattr(value, "__dict__", {}).values() if inside is None else inside)
-    )
+    if isinstance(value, np.ndarray):
+        yield value
+        return
+    inside = getattr(value, "__dict__", value)
+    for item in inside.values() if isinstance(inside, dict) else inside if isinstance(inside, tuple) else ():
+        if not isinstance(item, str | int | float):
+            yield from _arrays_in(item, seen)
 
 
 class _Task:
@@ -98,7 +108,7 @@ class OnDask(Partitions[T]):
 
 def _on_each(function: Callable[[Any], Any], bundle: _Bundle) -> _Bundle:
     results = {k: through((function,), part) for k, part in bundle.parts.items()}
-    return _Bundle({k: result for k, result in results.items() if result is not None})
+    return _Bundle({k: result for k, result in results.items() if result is not None}, bundle)
 
 
 def _bundled(make: Callable[[int, Any], Part], numbers: list[int], *sources: Any) -> _Bundle:
@@ -143,14 +153,17 @@ def _computed(tasks: Sequence[Any]) -> list[Any]:
 
 def _finished(held: Sequence[Any]) -> list[Any]:
     """The future of each persisted value, once all are done; or none, if there is no cluster."""
-    if (distributed := sys.modules.get("distributed")) is None:
-        return []
-    futures = [future for value in held for future in distributed.futures_of(value)]
+    futures = _futures_of(held)
     with _explained():
-        for future in reported(distributed.as_completed(futures)) if futures else ():
+        for future in reported(sys.modules["distributed"].as_completed(futures)) if futures else ():
             if future.status in ("error", "cancelled"):
                 future.result()
     return futures
+
+
+def _futures_of(values: Sequence[Any]) -> list[Any]:
+    distributed = sys.modules.get("distributed")
+    return [future for value in values for future in distributed.futures_of(value)] if distributed else []
 
 
 @contextmanager
@@ -174,9 +187,16 @@ def from_frame(frame: Any) -> Partitioned:
 
     def opened(names: tuple[str, ...]) -> tuple[Partitions[Part], int]:
         used = frame if len(names) == len(frame.columns) else frame[[keys[name] for name in names]]
-        return _counted(used.to_delayed(), functools.partial(_frame_part, names))
+        return _counted(_already_held(frame) or used.to_delayed(), functools.partial(_frame_part, names))
 
     return Partitioned([str(key) for key in frame.columns], opened, DEFAULT_BUDGET)
+
+
+def _already_held(frame: Any) -> list[Any]:
+    """The futures of a persisted frame's partitions, which Dask would otherwise take a task each to rename."""
+    held = {future.key: future for future in _futures_of([frame])}
+    keys = frame.expr.operand("keys") if type(frame.expr).__name__ == "FromGraph" else ()
+    return [held[key] for key in keys] if held.keys() >= set(keys) else []
 
 
 def _frame_part(names: Sequence[str], number: int, frame: Any) -> Part:

@@ -24,7 +24,7 @@ MAX_LEVELS = 1_000_000
 # A sample is copied a few times on its way to a design.
 _SAMPLE_SHARE_OF_BUDGET, _MOST_SAMPLE_CELLS, _LEAST_SAMPLE_ROWS = 1 / 16, 6_000_000, 2_000
 # One process works on the sample while the others wait, so it is a small share of many rows.
-_ROWS_PER_SAMPLED, _AMPLE_SAMPLE_ROWS = 64, 100_000
+_ROWS_PER_SAMPLED, _AMPLE_SAMPLE_ROWS = 256, 100_000
 _PARTS_PER_WEEDING, _BLOCK_ROWS = 32, 4_096
 
 

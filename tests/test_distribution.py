@@ -219,6 +219,10 @@ def test_small_and_large_counts_side_by_side(rng, name):
     assert not np.signbit(d.quantile(1e-3)).any()
 
 
+def test_a_tabulated_quantile_stays_in_the_support(rng):
+    assert member("beta", mu=rng.random(5_000), sigma=0.6).quantile([0.3, 0.999]).max() <= 1
+
+
 def test_extra_zeros_that_hide_a_far_peak_do_not_end_the_crps():
     d, cdf = member("zero_inflated_poisson", mu=90, sigma=1 - 1e-6), stats.poisson(90).sf(np.arange(400))
     assert_allclose(d.crps(0), ((1e-6 * cdf) ** 2).sum(), rtol=1e-5)

@@ -46,11 +46,10 @@ def race(ours, peers, tolerance=1e-6, score=size):
 
 def statsmodels_glm(family, X, y):
     import statsmodels.api as sm
-    import statsmodels.formula.api as smf
 
     kinds = {"gaussian": sm.families.Gaussian(), "poisson": sm.families.Poisson()}
     kind = kinds.get(family, sm.families.Gamma(sm.families.links.Log()))
-    return smf.glm(FORMULA, frame(X, y=y), family=kind).fit(tol=1e-12)
+    return sm.GLM(y, sm.add_constant(X), kind).fit(tol=1e-12)
 
 
 def mean_race(family, rows, as_frame):
@@ -77,21 +76,21 @@ case("predict one row, pandas", target=1)(functools.partial(mean_race, "gaussian
 
 
 def quantiles_race(family, peer_distribution, rows):
-    """From a data frame of new rows. The peer is given our spread, so that both predict the same numbers."""
+    """The peer is given our spread, so that both predict the same numbers."""
     (X, y), (new, _) = fitted_and_new(family, rows)
-    ours, theirs = ls.fit(FORMULA, frame(X, y=y), family), statsmodels_glm(family, X, y)
-    sigma, table, design = ours.parameters.get("sigma"), frame(new), np.column_stack([np.ones(rows), new])
+    ours, theirs = ls.fit_arrays(X, y, family), statsmodels_glm(family, X, y)
+    sigma, design = ours.parameters.get("sigma"), np.column_stack([np.ones(rows), new])
 
     def predict():
-        d = ours.distribution(table)
+        d = ours.distribution(new)
         return d.mean(), d.quantile(0.05), d.quantile(0.95)
 
     def by_peer():
-        mean = theirs.predict(design, transform=False)
+        mean = theirs.predict(design)
         law, arguments = peer_distribution(mean, sigma)
         return mean, law.ppf(0.05, *arguments), law.ppf(0.95, *arguments)
 
-    return race(predict, {"statsmodels, given the design, and SciPy": by_peer})
+    return race(predict, {"statsmodels and SciPy": by_peer})
 
 
 for name, family, law in [

@@ -12,10 +12,11 @@ import pandas as pd
 from lossmith.api.fitting import announced
 from lossmith.assess.candidates import gather
 from lossmith.assess.comparison import Outcome, run_comparison
-from lossmith.assess.scores import checked_level, finite
+from lossmith.assess.scores import finite
 from lossmith.assess.validation import Folding
 from lossmith.errors import InputError, unknown, warn
 from lossmith.families.family import Family
+from lossmith.model.inference.propagation import checked_level
 from lossmith.tables.files.wanted import named_in
 from lossmith.tables.table import as_table
 

@@ -14,9 +14,9 @@ from lossmith.assess.forecast import PLOTTED_ROWS, Forecast
 from lossmith.assess.forecasts import Forecasts
 from lossmith.assess.plots import losses, predictions, residuals
 from lossmith.assess.plots.canvas import panels
-from lossmith.assess.scores import checked_level
 from lossmith.errors import InputError, unknown
 from lossmith.model.fitted import Model
+from lossmith.model.inference.propagation import checked_level
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

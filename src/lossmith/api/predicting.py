@@ -63,7 +63,7 @@ def mean_by_part(model: Model, table: Table) -> Array:
         parts = table.parts(wanted_by(model).predictors or table.names[:1])[0]
     else:
         return model.mean(table)
-    return np.concatenate(list(parts.each(dataclasses.replace(model, training=None).mean)))
+    return np.concatenate(list(parts.each(model.without_rows().mean)))
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Predictions:
                 "Use predict or distribution, or fit a formula and name the columns."
             )
         typed = means_folder(path) or Path(path).suffix.lower() in PARQUET_SUFFIXES
-        light = dataclasses.replace(self, model=dataclasses.replace(self.model, training=None), typed=typed)
+        light = dataclasses.replace(self, model=self.model.without_rows(), typed=typed)
         pieces = pieces_of(source)
         require_apart([path], [piece.file.path for piece in pieces if isinstance(piece, Piece)])
         with progress("Predicting"):

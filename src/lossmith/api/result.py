@@ -14,12 +14,12 @@ from lossmith.api.penalised import PenalisedMethods
 from lossmith.api.predicting import PredictingMethods, mean_by_part
 from lossmith.api.unsupervised import UnsupervisedMethods
 from lossmith.arrays import Array
-from lossmith.assess.scores import checked_level
 from lossmith.families.derivation.to_loss import Derivation
 from lossmith.families.family import Family
 from lossmith.model.distribution import Distribution
 from lossmith.model.fitted import ByParameter
 from lossmith.model.inference.covariance import with_errors
+from lossmith.model.inference.propagation import checked_level
 from lossmith.model.storage.file import save_model
 from lossmith.model.summary import Summary, coefficient_table, summarise
 from lossmith.solvers.history import History

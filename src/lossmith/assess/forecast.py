@@ -182,14 +182,9 @@ def forecast_of_all(model: Model, usable: Table, notes: tuple[str, ...] = ()) ->
     return Forecast(model, usable, data, weights, model.distribution(usable), notes)
 
 
-def columns_scored(model: Model) -> list[str]:
-    observed = (name for response in model.inputs.responses for name in response.columns)
-    return [*observed, *model.inputs.columns(model.inputs.sources), *model.predictors.columns]
-
-
 def scorable(model: Model, table: Table) -> tuple[Table, int]:
     """The complete rows that have a weight above zero, and the number of rows with a missing value."""
-    complete = model.complete_rows(table, also=columns_scored(model)) if table.rows else None
+    complete = model.complete_rows(table, also=model.columns_read) if table.rows else None
     usable = table if complete is None else table.take(complete)
     weights, missing = model.inputs.weights(usable) if usable.rows else None, table.rows - usable.rows
     return usable if weights is None or weights.all() else usable.take(weights > 0), missing

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from lossmith.assess.forecast import Forecast, columns_scored, forecast, notes_on, scorable
+from lossmith.assess.forecast import Forecast, forecast, notes_on, scorable
 from lossmith.model.fitted import Model
 from lossmith.tables.batches import spread_sample
 from lossmith.tables.large.partitioned import Partitioned, Surveyed
@@ -35,7 +34,7 @@ class Forecasts:
 
 class _InParts(Forecasts):
     def __init__(self, model: Model, parts: Partitions[Table]) -> None:
-        self.model, self._parts = dataclasses.replace(model, training=None), parts
+        self.model, self._parts = model.without_rows(), parts
         counts = [(0, 0, 0), *parts.each(functools.partial(_counted, self.model))]
         given, missing, self.rows = map(sum, zip(*counts, strict=True))
         self.notes = notes_on(given, missing, self.rows)
@@ -52,7 +51,7 @@ def forecasts(model: Model, table: Table) -> Forecasts:
     if isinstance(table, Surveyed):
         return _InParts(model, table.parts)
     if isinstance(table, Partitioned):
-        return _InParts(model, table.parts(columns_scored(model))[0])  # type: ignore[arg-type]
+        return _InParts(model, table.parts(model.columns_read)[0])  # type: ignore[arg-type]
     return Forecasts(forecast(model, table))
 
 

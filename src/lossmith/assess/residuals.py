@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from lossmith.arrays import Array
 from lossmith.assess.checks import drawn_ranks
-from lossmith.assess.forecast import Forecast, columns_scored, forecast_of_all
+from lossmith.assess.forecast import Forecast, forecast_of_all
 from lossmith.errors import InputError, unknown
 from lossmith.model.fitted import Model, spread
 from lossmith.tables.folds import generator
@@ -27,7 +27,7 @@ def residuals(model: Model, table: Table, kind: str, seed: int | None) -> Array:
     # No residual depends on the weights, so new rows need none.
     sources = {option: source for option, source in model.inputs.sources.items() if option != "weights"}
     model = dataclasses.replace(model, inputs=dataclasses.replace(model.inputs, sources=sources))
-    complete, random = model.complete_rows(table, also=columns_scored(model)), generator(seed)
+    complete, random = model.complete_rows(table, also=model.columns_read), generator(seed)
     parts = forecast_of_all(model, table if complete is None else table.take(complete)).by_response
     columns = [_of_response(part, kind, random) for part in parts]
     found = columns[0] if len(columns) == 1 else np.column_stack(columns)

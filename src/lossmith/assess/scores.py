@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
@@ -16,7 +15,7 @@ from lossmith.algebra.notation import printable
 from lossmith.arrays import Array
 from lossmith.assess.forecast import CLASS_SUPPORTS, Forecast
 from lossmith.assess.forecasts import Forecasts
-from lossmith.errors import InputError
+from lossmith.model.inference.propagation import checked_level
 
 _NAMES = ("nll", "std_error", "crps", "coverage", "rmse", "mae", "accuracy")
 
@@ -142,12 +141,6 @@ def _root_mean_square(sizes: Array, weights: Array) -> float:
     if not 0 < (largest := float(sizes.max())) < math.inf:
         return largest
     return largest * math.sqrt(np.average((sizes / largest) ** 2, weights=weights))
-
-
-def checked_level(level: Any) -> float:
-    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
-        raise InputError(f"level must lie between 0 and 1, such as 0.9, and is {level!r}.")
-    return float(level)
 
 
 def finite(value: Any) -> Any:

@@ -60,7 +60,7 @@ class Trial:
     def fit(self, recipe: Recipe, train: Table) -> Model | None:
         if self.failure is None:
             with self._noting_failure():
-                self.model = dataclasses.replace(fit_model(recipe, train), training=None)
+                self.model = fit_model(recipe, train).without_rows()
                 if self.model.log_likelihood == math.inf:
                     raise InputError("The formula fits the rows exactly, which leaves no noise. Use fewer terms.")
                 return self.model

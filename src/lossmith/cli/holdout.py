@@ -1,6 +1,5 @@
 """Holding rows out of `lossmith fit`, to score it."""
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -36,12 +35,11 @@ class Holdout:
 
 def without_new_levels(model: Any, test: Any) -> Any:
     """A rare level may fall wholly among the held-out rows, which is no fault of the user's."""
-    from lossmith.assess.forecast import columns_scored
     from lossmith.tables.large.partitioned import Partitioned
 
-    is_known = functools.partial(_has_known_levels, dataclasses.replace(model, training=None))
+    is_known = functools.partial(_has_known_levels, model.without_rows())
     streamed = isinstance(test, Partitioned)
-    parts = test.parts(columns_scored(model))[0] if streamed else None
+    parts = test.parts(model.columns_read)[0] if streamed else None
     counts = (
         list(parts.each(lambda part: (part.rows, is_known(part).sum())))
         if parts
@@ -51,16 +49,15 @@ def without_new_levels(model: Any, test: Any) -> Any:
     if known in (0, rows):
         return test
     warn(f"Left {rows - known:,} of {rows:,} held-out rows out of the scores, for a level that no training row has.")
-    return test.filtered(is_known, 1, columns_scored(model)) if streamed else test.take(is_known(test))
+    return test.filtered(is_known, 1, model.columns_read) if streamed else test.take(is_known(test))
 
 
 def _has_known_levels(model: Any, table: Any) -> Any:
     import numpy as np
 
-    from lossmith.assess.forecast import columns_scored
     from lossmith.assess.validation import has_new_level
 
-    known, complete = np.ones(table.rows, dtype=bool), model.complete_rows(table, also=columns_scored(model))
+    known, complete = np.ones(table.rows, dtype=bool), model.complete_rows(table, also=model.columns_read)
     rows = np.flatnonzero(known if complete is None else complete)
     if len(rows):
         known[rows] = ~has_new_level(model, table.take(rows))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import operator
@@ -138,6 +139,16 @@ class Model:
         assert self.training is not None
         setup = self.training.setup
         return Training(setup.densified(), self.training.point) if setup.hypothesis.is_sparse else self.training
+
+    def without_rows(self) -> Model:
+        """The same model, small enough to keep or to send to other processes."""
+        return dataclasses.replace(self, training=None)
+
+    @property
+    def columns_read(self) -> list[str]:
+        """The columns that it takes to score a row: the responses, those of the options, and the predictors."""
+        responses = (name for feature in self.inputs.responses for name in feature.columns)
+        return [*responses, *self.inputs.columns(self.inputs.sources), *self.predictors.columns]
 
     def by_parameter(self, values: dict[int, Array]) -> ByParameter:
         """One array per free predictor, keyed by the parameter's name and then by the coefficient's."""

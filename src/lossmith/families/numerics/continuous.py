@@ -96,6 +96,15 @@ def on_the_line(likelihood: Likelihood) -> tuple[sympy.Expr, list[sympy.Expr], l
     return composed, roots_in(composed, _U) if response != _U else [], [*roots_in(density, y), *ends]
 
 
+@dataclass(frozen=True, eq=False)
+class _Stretches(Panels):
+    """Panels that reach `half` to either side of their `middle` in t, with the `values` that are integrated on each."""
+
+    middle: Array
+    half: Array
+    values: Array
+
+
 class Densities:
     """The continuous part of each row's distribution, located and ready to be cut into panels."""
 
@@ -187,7 +196,7 @@ class Densities:
         right = self._tail(last, has_right & (not self.axis.ends or (self.axis.ends == 1 and order > 0)))
         return np.nonzero(used)[0], edges[:, :-1][used], edges[:, 1:][used], (left, right)
 
-    def panels(self, order: float = 0, y: Array | None = None, floor: Array | None = None) -> Panels:
+    def panels(self, order: float = 0, y: Array | None = None, floor: Array | None = None) -> _Stretches:
         """Panels fine enough for a moment of this order, or a probability as small as `floor`, with edges at `y`."""
         point = np.zeros((self.members.rows, 1)) if y is None else self._to_t(self.axis.to_u(y))
         floor = np.ones(self.members.rows) if floor is None else floor.clip(1e-290, 1)
@@ -211,9 +220,8 @@ class Densities:
             low, high = np.concatenate([low[split], middle[split]]), np.concatenate([middle[split], high[split]])
         owner, middle, *others = map(np.concatenate, zip(*done, strict=True))
         ordered = np.lexsort((middle, owner))
-        owner, self._middle, self._half, u, slope, values = (part[ordered] for part in (owner, middle, *others))
-        self._values = values
-        return Panels(
+        owner, middle, half, u, slope, values = (part[ordered] for part in (owner, middle, *others))
+        return _Stretches(
             owner,
             self.axis.to_y(u),
             values * _WEIGHTS,
@@ -221,6 +229,9 @@ class Densities:
             lambda: values @ _RISING.T,
             self.centre,
             tails,
+            middle,
+            half,
+            values,
         )
 
     def share(self, y: Array, above: bool) -> tuple[Array, Array]:
@@ -230,7 +241,7 @@ class Densities:
         # In its own tail a probability is about the density times the distance over which that falls.
         guess = np.exp(height) * slope / (1 + np.abs(height))
         panels = self.panels(0, y, np.where(((points > 0) == above) & (guess > 0), guess, 1).min(axis=1))
-        passed, masses = self._middle[:, None] > points[panels.owner], panels.masses[:, None]
+        passed, masses = panels.middle[:, None] > points[panels.owner], panels.masses[:, None]
         inside = panels.summed(passed, masses * (not above), masses * above)
         return ((inside.T + panels.tails[above].moment(0)) / panels.total).T.reshape(y.shape), panels.total
 
@@ -241,7 +252,7 @@ class Densities:
     def crps(self, y: Array) -> tuple[Array, Array]:
         lines = y.reshape(len(y), -1)
         panels, points = self.panels(_FOR_CRPS, y), self._to_t(self.axis.to_u(lines))
-        (before, after, tails), passed = panels.squares(), self._middle[:, None] > points[panels.owner]
+        (before, after, tails), passed = panels.squares(), panels.middle[:, None] > points[panels.owner]
         inside = panels.summed(passed, before.sum(axis=1, keepdims=True), after.sum(axis=1, keepdims=True))
         first, last = panels.y[panels.first[:-1], :1], panels.y[panels.first[1:] - 1, -1:]
         return (inside + tails[:, None] + np.abs(lines - lines.clip(first, last))).reshape(y.shape), panels.total
@@ -251,7 +262,7 @@ class Densities:
         least = np.minimum(lower, upper)
         panels = self.panels(floor=np.where(least > 0, least, 1))
         panel, wanted = panels.holding(lower, upper)
-        t = self._middle[panel] + self._half[panel] * _solve(self._values[panel], wanted)
+        t = panels.middle[panel] + panels.half[panel] * _solve(panels.values[panel], wanted)
         y = self.axis.to_y(self.peak + self.width * np.sinh(t))
         for side, tail, share in zip((-1, 1), panels.tails, (lower, upper), strict=True):
             excess = tail.moment(0) / (share * panels.total)

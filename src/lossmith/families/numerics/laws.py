@@ -300,7 +300,7 @@ def _stated_quantile(members: Members, form: sympy.Expr, level: Array) -> Array:
     if _is_worth_a_table(members, form):
         standard, shift, scale = standardised(members)
         if (found := tabulated(law, standard, level, Axis(domain_named("unit")), signed=True)) is not None:
-            return shift + scale * found
+            return np.clip(shift + scale * found, *members.ends())
     return law(members, level)
 
 

@@ -22,7 +22,6 @@ from lossmith.model.inference.revisit import (
     scored,
     scored_batch,
     surveyed_with,
-    without_rows,
 )
 from lossmith.model.inference.shrinkage import own_coordinates, row_scores
 from lossmith.tables.columns import Level, Matrix, as_column
@@ -105,7 +104,7 @@ def _streamed_sums(model: Model, table: Surveyed, cluster: Any, size: int) -> Ar
             "such rows out of the fit."
         )
     places, sums = dict[Level, int](), np.zeros((0, size))
-    for labels, part in rows.parts.each(functools.partial(_part_sums, without_rows(model), cluster, size)):
+    for labels, part in rows.parts.each(functools.partial(_part_sums, model.without_rows(), cluster, size)):
         found = [places.setdefault(label, len(places)) for label in labels]
         # A label in the dict costs about as much as twelve numbers.
         if 8 * len(places) * (2 * size + 12) > table.whole.budget:

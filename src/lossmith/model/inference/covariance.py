@@ -29,7 +29,6 @@ from lossmith.model.inference.revisit import (
     require_unchanged,
     scored,
     scored_batch,
-    without_rows,
 )
 from lossmith.model.inference.shrinkage import Shrunk, own_coordinates, row_scores
 from lossmith.model.kinks.corners import is_kinked
@@ -177,7 +176,7 @@ def _meat_beside_groups(model: Model, purpose: str, kind: str, table: Table) -> 
         raise InputError(
             "HC3 is not offered beside re(). Use 'HC1', which allows for the effective degrees of freedom."
         )
-    meat, *sums = functools.reduce(add, each_part(table, functools.partial(_part_meat, without_rows(model))))
+    meat, *sums = functools.reduce(add, each_part(table, functools.partial(_part_meat, model.without_rows())))
     require_unchanged(model, purpose, *sums)
     return meat
 

@@ -12,14 +12,12 @@ from lossmith.hypotheses.designs.design import Design, normal_equations
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.fitted import Model
 from lossmith.model.inference.revisit import (
-    columns_read,
     is_firth,
     is_unchanged,
     linear_predictors,
     original_table,
     scored,
     surveyed_with,
-    without_rows,
 )
 from lossmith.model.problem import Batch, encode
 from lossmith.solvers.curvature import Curvature
@@ -107,8 +105,8 @@ def _same_rows(smaller: Model, larger: Model) -> tuple[Batch, Batch]:
         )
     for model, other, table in zip(models, models[::-1], tables, strict=True):
         if isinstance(table, Surveyed):  # the other fit has the same rows if it has the same likelihood on these
-            both = surveyed_with(model, table, columns_read(other))
-            sums = both.parts.each(functools.partial(_loss, without_rows(other)))
+            both = surveyed_with(model, table, other.columns_read)
+            sums = both.parts.each(functools.partial(_loss, other.without_rows()))
             same = both.tally.rows == other.rows and is_unchanged(other, *functools.reduce(add, sums))
             small, large = (encode(both, each.family, each.inputs, linear_predictors(each).encoders) for each in models)
             break

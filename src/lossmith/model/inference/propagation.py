@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,9 +41,13 @@ def require_uncertainty(model: Model) -> Uncertainty:
 
 def critical_value(level: float, degrees: float = np.inf) -> float:
     """The multiple of a standard error that a two-sided interval reaches."""
-    if not (isinstance(level, float | np.floating) and 0 < level < 1):
+    return -float(scipy.special.stdtrit(degrees, (1 - checked_level(level)) / 2))
+
+
+def checked_level(level: Any) -> float:
+    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.95, and is {level!r}.")
-    return -float(scipy.special.stdtrit(degrees, (1 - level) / 2))
+    return float(level)
 
 
 def covariances(jacobians: Jacobians, covariance: Array, slopes: Mapping[int, Array | float]) -> dict[int, Array]:
@@ -78,6 +83,7 @@ def _of(values: Any, rows: slice) -> Any:
 
 
 def _made(design: Design, rows: slice) -> Design:
+    """Some rows of a design that stores none, as one dense block."""
     dense = design.take(np.arange(rows.start, rows.stop)).dense()
     return Design((dense,), np.arange(design.size), len(dense))
 

@@ -115,19 +115,9 @@ def linear_predictors(model: Model) -> LinearPredictors:
     return model.predictors
 
 
-def columns_read(model: Model) -> list[str]:
-    responses = (name for feature in model.inputs.responses for name in feature.columns)
-    return [*responses, *model.inputs.columns(model.inputs.sources), *model.predictors.columns]
-
-
 def surveyed_with(model: Model, table: Surveyed, columns: Iterable[str]) -> Surveyed:
     """The streamed rows of a fit, with more of their columns. A row with a gap in one of those is left out."""
-    return cast(Surveyed, complete_rows(model.recipe, table, [*columns_read(model), *columns])[0])
-
-
-def without_rows(model: Model) -> Model:
-    """A model that is small enough to send to the rows."""
-    return dataclasses.replace(model, training=None)
+    return cast(Surveyed, complete_rows(model.recipe, table, [*model.columns_read, *columns])[0])
 
 
 def is_unchanged(model: Model, loss: float, rounding: float) -> bool:

@@ -180,6 +180,28 @@ def test_single_precision_keeps_its_digits(family, y, given, library):
 
 
 @pytest.mark.slow
+def test_the_compiled_loop_for_training_agrees_with_numpy(torch, rng):
+    y, mu = rng.normal(size=(2, 3, 50_000))
+    y[0, :2], sigma = (np.nan, np.inf), np.array([[0.5], [2.0], [-1.0]])
+    expected = np.vstack([ls.nll("student_t", y[:2], mu=mu[:2], sigma=sigma[:2], nu=4), np.nan * y[2]])
+    at = torch.tensor(mu.T).float().T.requires_grad_()
+    losses = ls.nll("student_t", torch.tensor(y).float(), mu=at, sigma=torch.tensor(sigma).float(), nu=4)
+    assert losses.dtype == torch.float32
+    np.testing.assert_allclose(losses.detach(), expected, rtol=1e-5)
+    (slopes,), residuals = torch.autograd.grad(losses[1].sum(), at), mu[1] - y[1]
+    np.testing.assert_allclose(slopes[1], 5 * residuals / (16 + residuals**2), atol=1e-6)
+    assert not slopes[[0, 2]].any()
+
+
+@pytest.mark.slow
+def test_a_trace_of_plain_tensors_records_the_loss_and_not_its_value(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    traced = make_fx(lambda mu: ls.nll("gaussian", torch.zeros(3), mu=mu, sigma=1.0))(torch.zeros(3))
+    np.testing.assert_allclose(traced(torch.ones(3)), -scipy.stats.norm.logpdf([1, 1, 1]), rtol=1e-6)
+
+
+@pytest.mark.slow
 def test_torch_has_second_and_forward_derivatives(torch):
     def losses(mu, log_sigma):
         return ls.nll("student_t", torch.tensor(Y), mu=mu, log_sigma=log_sigma, nu=4)

@@ -20,11 +20,12 @@ _CHUNK_ROWS, _THREADS_FROM_ROWS = 16_384, 100_000
 
 
 def compute(formula: Formula, arrays: Sequence[Array], dtype: Any) -> list[Array]:
-    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    shape = np.broadcast(*arrays).shape
     lines = [(a if a.size == 1 or a.shape == shape else np.broadcast_to(a, shape)).reshape(-1) for a in arrays]
     loop = _loop(formula, tuple(len(line) == 1 for line in lines))
     results = [np.empty(math.prod(shape), dtype) for _ in formula.outputs]
 
+    @np.errstate(over="ignore")
     def fill(span: slice) -> None:
         cells = np.empty((len(lines) + len(results), STRIDE))
         for rows in chunks(span, _CHUNK_ROWS):
@@ -32,9 +33,8 @@ def compute(formula: Formula, arrays: Sequence[Array], dtype: Any) -> list[Array
             for k, line in enumerate(lines):
                 cells[k, : min(count, len(line))] = line if len(line) == 1 else line[rows]
             loop(cells.reshape(-1), count)
-            with np.errstate(over="ignore"):
-                for k, result in enumerate(results, len(lines)):
-                    result[rows] = cells[k, :count]
+            for k, result in enumerate(results, len(lines)):
+                result[rows] = cells[k, :count]
 
     over_spans(fill, len(results[0]), len(results[0]) >= _THREADS_FROM_ROWS)
     return [result.reshape(shape) for result in results]

@@ -127,7 +127,7 @@ class _Eager(_Outputs):
         found = (in_numba if compiles else in_numpy).compute(formula.with_slopes(varying), values, kind)
         results = [torch.from_numpy(np.asarray(result)) for result in found]
         _keep(context, formula, dtype, [*arrays, *results[count:]])
-        return tuple(result.to(dtype) for result in results[:count])
+        return tuple([result if result.dtype == dtype else result.to(dtype) for result in results[:count]])
 
 
 def _keep(context: Any, formula: Formula, dtype: torch.dtype, tensors: Sequence[Tensor]) -> None:

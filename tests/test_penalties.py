@@ -238,3 +238,16 @@ def test_streamed_rows_are_cross_validated(rng, tmp_path):
     np.testing.assert_allclose(streamed.loss, whole.loss, rtol=1e-9)
     np.testing.assert_allclose(streamed.held_out[6:], whole.held_out[6:], atol=1e-4)  # the folds differ
     assert (streamed.held_out > streamed.loss).iloc[-1]
+
+
+def test_a_faint_ridge_beside_a_smooth_has_its_bands(rng):
+    table, truth, _ = curved(rng)
+    table["y"] = rng.normal(truth)
+    free, faint = (ls.fit("y ~ x0 + x1 + s(t)", table, penalty=penalty) for penalty in (None, ls.Ridge(1e-9)))
+    np.testing.assert_allclose(faint.effect("t"), free.effect("t"), atol=2e-3)
+    assert faint.std_errors("robust")["mu"]["x0"] == pytest.approx(free.std_errors("robust")["mu"]["x0"], rel=0.01)
+
+
+def test_a_lasso_settles_a_skew_that_can_stand_in_for_the_intercept():
+    fit = ls.fit_arrays(X, Y, "skew_normal", penalty=ls.Lasso(1e-9))
+    assert fit.log_likelihood == pytest.approx(ls.fit_arrays(X, Y, "skew_normal").log_likelihood, abs=1e-4)

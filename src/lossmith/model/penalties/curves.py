@@ -55,6 +55,10 @@ class Curves:
         by_slot = [(self.plain(k), self.terms[k]) for k in users]
         return dataclasses.replace(self.problem, batches=self.problem.batches.map(functools.partial(_mixed, by_slot)))
 
+    @property
+    def has_groups(self) -> bool:
+        return any(term.mixing is None for terms in self.terms.values() for term in terms)
+
     def plain(self, k: int) -> int:
         """How many of a predictor's columns are plain."""
         return len(self.problem.encoders[cast(int, self.problem.slots[k])].plain.names)

@@ -196,7 +196,8 @@ def _path(walker: Walker, strengths: Array, stops: list[Stop], by_fold: Array, f
 def _model(problem: Problem, walker: Walker, path: Path, best: Stop, held_out: float) -> Model:
     setup, dispersion, values = walker.setup, walker.setup.dispersion, walker.setup.values(best.point)
     is_rotated = any(columns.rotation is not None for columns in setup.columns)
-    has_errors = not (path.penalty.l1_ratio or is_rotated or walker.corners.switches or setup.curves)
+    has_groups = setup.curves is not None and setup.curves.has_groups
+    has_errors = not (path.penalty.l1_ratio or is_rotated or walker.corners.switches or has_groups)
     shift = 0.0
     if dispersion is not None:
         # Where no covariance will widen the predictions, the rows held out say how far off they are.
@@ -214,7 +215,7 @@ def _model(problem: Problem, walker: Walker, path: Path, best: Stop, held_out: f
     if (curves := setup.curves) is not None:
         terms = tuple(term for k, span in setup.spans.items() for term in curves.described(k, best.freedom[span]))
         bases = tuple(map(without_groups, problem.encoders, whole.bases))
-        predictors = AdditivePredictors(problem.encoders, bases, problem.slots, by_predictor, terms, 0, path)
+        predictors = AdditivePredictors(problem.encoders, bases, problem.slots, by_predictor, terms, len(point), path)
     return Model(
         problem.recipe,
         problem.likelihood,

@@ -28,6 +28,7 @@ _ROUNDING = (0.05, *10.0 ** -np.arange(2, 9))
 _EXACT, _SMALL, _LARGE, _ROUGH = 1e-12, 1e-8, 1e-3, 1e-2
 # A shape this far from its start is on a plateau, from which no gradient would bring it back.
 _PLATEAU = 6.0
+_STALLED = 0.01
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,27 @@ class Walker:
         self._return_to(near.point, near.is_frozen)
         if self.corners.switches:
             return self._sharpened(strength)
-        if (stop := self.solve(strength, _EXACT)) is None or not self.weights(strength).squared.any():
+        if (stop := self._past_inflections(strength)) is None or not self.weights(strength).squared.any():
             return stop
         self.follower.move_to(stop.point[self.working])
         return self._stop(stop.loss, self.weights(strength))
+
+    def _past_inflections(self, strength: float) -> Stop | None:
+        """A skew that the columns turn the other way can stall at zero, where its information vanishes."""
+        setup, likelihood = self.setup, self.setup.loss.likelihood
+        if (stop := self.solve(strength, _EXACT)) is None or self.is_frozen:
+            return stop
+        for k in likelihood.free[2:]:
+            place, is_real = setup.spans[k].start, likelihood.family.parameters[k].domain == "real"
+            if is_real and setup.is_intercept[place] and abs(self.point[place]) < _STALLED < abs(setup.null[place]):
+                stalled, weights = self.point, self.weights(strength)
+                self._return_to(np.where(np.arange(len(stalled)) == place, -np.sign(setup.null), stalled), False)
+                other = self.solve(strength, _EXACT)
+                if other is None or other.loss + weights(other.point) > stop.loss + weights(stalled):
+                    self._return_to(stalled, False)
+                else:
+                    stop = other
+        return stop
 
     def _sharpened(self, strength: float) -> Stop | None:
         """Ever less rounding, for as long as float64 can follow. The degrees of freedom are those of the most."""
@@ -167,14 +185,17 @@ class Walker:
         """Move to the optimum in the working coefficients, and give its loss. The mean and a scale take turns."""
         follower, places = self.follower, np.flatnonzero(self.working)
         first = places < self.setup.spans[0].stop if self.setup.follows_scale else places >= 0
+        others = ~first | self.setup.is_intercept[places]  # the mean's level and a skew can hardly be told apart
         takes_turns = self.setup.follows_scale and not self.is_frozen
         budget, share, last = follower.steps + _STEPS, 1.0, 0.0
         while follower.steps < budget:
             before, start, self.point = follower.point, self.point, self.point.copy()
-            for movable in (first, ~first) if takes_turns else (first,):
+            for movable in (first, others) if takes_turns else (first,):
+                # A last, short step is left untaken by the follower, and its share in the mean's level is kept.
+                untaken = (self.point[places] - follower.point) * (first & others) * (movable is others)
                 if (found := follower.minimise(self.weights(strength)[places], tolerance, movable)) is None:
                     return None
-                self.point[places[movable]] = found[movable]
+                self.point[places[movable]] = (found + untaken)[movable]
             if follower.point is before or not takes_turns:
                 return follower.expected(self.point[places])
             # Under a robust loss a smaller scale shrinks the mean, which enlarges the scale. A secant ends the swings.

@@ -18,7 +18,7 @@ from lossmith.families.numerics.members import Members, inputs_of
 from lossmith.families.registry import family_named
 from lossmith.threads import over_spans
 
-_IN_BLOCKS_FROM, _BLOCK_ROWS = 10_000, 32_768
+_BLOCK_ROWS = 32_768
 
 
 @runtime_checkable
@@ -114,19 +114,19 @@ def _symbols(family: Family) -> list[Any]:
 
 
 def _generated(generator: Callable[..., Any], members: Members, random: Generator) -> Array:
-    """Many rows are drawn in blocks with a stream each, so that the number of threads makes no difference."""
-    inputs, rows = _symbols(members.family), members.rows
-    if rows < _IN_BLOCKS_FROM:
-        return np.asarray(generator(random, rows, *map(members.shared, inputs)), dtype=float)
-    size, drawn = -(-rows // (2 * (rows // (2 * _BLOCK_ROWS) + 1))), np.empty(rows)
-    seed = random.integers(2**63, size=2).tolist()
+    """Each block of rows after the first has a stream of its own, so that threads can share them out."""
+    inputs, drawn = _symbols(members.family), np.empty(members.rows)
 
     @np.errstate(all="ignore")
-    def fill(span: slice) -> None:
-        for block in range(round(span.start / size), round(span.stop / size) if span.stop < rows else -(-rows // size)):
-            part = slice(block * size, min((block + 1) * size, rows))
-            some, stream = members.take(part), Generator(SFC64([*seed, block]))
-            drawn[part] = generator(stream, some.rows, *map(some.shared, inputs))
+    def fill(start: int, stream: Generator) -> None:
+        some = members.take(rows := slice(start, min(start + _BLOCK_ROWS, members.rows)))
+        drawn[rows] = generator(stream, some.rows, *map(some.shared, inputs))
 
-    over_spans(fill, rows, threaded=rows > _BLOCK_ROWS or members.family.domain.discrete)
+    def fill_later(seed: list[int], span: slice) -> None:
+        for block in range(1 + math.ceil(span.start / _BLOCK_ROWS), 1 + math.ceil(span.stop / _BLOCK_ROWS)):
+            fill(block * _BLOCK_ROWS, Generator(SFC64([*seed, block])))
+
+    fill(0, random)
+    if members.rows > _BLOCK_ROWS:
+        over_spans(functools.partial(fill_later, random.integers(2**63, size=2).tolist()), members.rows - _BLOCK_ROWS)
     return drawn

@@ -174,6 +174,15 @@ def test_tweedie_is_a_poisson_sum_of_gamma_amounts(values):
     check_tails(family, values, y, events.pmf(0) + below, above)
 
 
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("predictors", [(0, 0), (-2, 2), (1, -3), (-2.5, 0.3), (5, 4)])
+def test_tweedie_under_one_shape_has_the_derivatives_of_its_series(predictors):
+    y, likelihood = np.array([0, 1e-9, 0.01, 0.7, 3]), Likelihood.usual(family_named("tweedie"))
+    once = kernel_for(likelihood, (False, True, True), 2, False).bind(y)(0 * y, *map(np.float64, predictors))
+    by_row = kernel_for(likelihood, (False,) * 3, 2, False).bind(y)(0 * y, *(each + 0 * y for each in predictors))
+    assert_allclose(once, by_row, rtol=1e-9, atol=1e-9)
+
+
 def test_classes_have_the_probabilities_of_their_definitions():
     categorical, ordinal = family_named("categorical"), family_named("ordinal").adapted(tuple("abcd"))
     found = value_of(categorical, categorical.log_density, (0.5, -1), np.arange(3))

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 Operand: TypeAlias = "Node | float"
+ON_ARRAYS = "lossmith.algebra.on_arrays"
 
 
 class Node:
@@ -323,4 +324,4 @@ def _for_numpy(outputs: Sequence[Node]) -> list[Node]:
 def _choice(condition: Node, then: Node, otherwise: Node) -> Node:
     if condition.op == "<" and then.op == "constant" and set(condition.args) == {then, otherwise}:
         return native("numpy", "numpy.maximum" if condition.args[1] is then else "numpy.minimum")(otherwise, then)
-    return native("numpy", "lossmith.algebra.on_arrays.where")(condition, then, otherwise)
+    return native("numpy", f"{ON_ARRAYS}.where")(native("numpy", f"{ON_ARRAYS}.polled")(condition), then, otherwise)

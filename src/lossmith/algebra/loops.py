@@ -64,11 +64,13 @@ def arguments(count: int) -> list[Node]:
 class Loop:
     """While `go_on` holds, every state takes its step at once; then `result` is the value.
 
-    A row that needs more than `turns` gives NaN, so that a wild trial step costs little.
+    A row that needs more than `turns` gives NaN, so that a wild trial step costs little. On NumPy's arrays a
+    `shortcut` is asked first. It takes the arguments, and gives the value and its derivatives by order, or nothing.
     """
 
     def __init__(self, arity: int, states: Sequence[State], go_on: Node, result: Node, turns: int) -> None:
         self.turns = turns
+        self.shortcut: Callable[..., dict[Order, Any]] = lambda *args: {}
         self.arguments, self.states, self.go_on, self.result = arguments(arity), states, go_on, result
         self._primitives: dict[Order, Primitive] = {}
 
@@ -115,7 +117,7 @@ class Run:
     """A loop together with the derivatives that are asked of it, for NumPy and for Numba."""
 
     def __init__(self, loop: Loop, orders: tuple[Order, ...]) -> None:
-        self.loop, self.number = loop, next(_run_numbers)
+        self.loop, self.orders, self.number = loop, orders, next(_run_numbers)
         self.states, self.results = loop.differentiated(orders)
         self.inputs = [*loop.arguments, *(state.variable for state in self.states)]
         _RUNS[self.number] = self
@@ -171,6 +173,10 @@ class Run:
         if not len(chosen):
             return results.reshape(len(results), *shape)
         every = [np.ravel(a)[0] if np.size(a) == 1 else np.broadcast_to(a, shape).take(chosen) for a in args]
+        if (found := self.loop.shortcut(*every)).keys() >= set(self.orders):
+            for line, order in zip(results, self.orders, strict=True):
+                line[chosen] = found[order]
+            return results.reshape(len(results), *shape)
         given, rows, last = every, np.arange(len(chosen)), np.full((len(self.states), len(chosen)), np.nan)
         states = list(map(np.float64, start(*given)))
         for _ in range(self.loop.turns):

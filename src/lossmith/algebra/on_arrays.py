@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
@@ -15,8 +15,23 @@ _TABLED = 4_096
 _WORTH_LOOKING_UP = 256
 
 
+class _Unanimous(NamedTuple):
+    holds: bool
+    shape: tuple[int, ...]
+
+
+def polled(condition: Any) -> Any:
+    """A condition for `where`. Guards against rare cases mostly hold in every row or in none."""
+    if type(condition) is np.ndarray and (count := np.count_nonzero(condition)) in (0, condition.size):
+        return _Unanimous(count > 0, condition.shape)
+    return condition
+
+
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
     """Among single numbers `numpy.where` takes as long as twenty products, and its array slows what follows."""
+    if type(condition) is _Unanimous:
+        chosen = then if condition.holds else otherwise
+        return chosen if getattr(chosen, "ndim", 0) else np.full(condition.shape, chosen)
     if type(condition) is np.bool_ and isinstance(then, float) and isinstance(otherwise, float):
         return np.float64(then if condition else otherwise)
     return np.where(condition, then, otherwise)

@@ -9,10 +9,9 @@ from typing import Any
 
 import mpmath
 
-from lossmith.algebra.graph import Node, Operand, Primitive, equal, polynomial, self_contained, total, where
+from lossmith.algebra.graph import ON_ARRAYS, Node, Operand, Primitive, equal, polynomial, self_contained, total, where
 
 PRIMITIVES: dict[str, Primitive] = {}
-ON_ARRAYS = "lossmith.algebra.on_arrays"
 
 
 def primitive(

@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import mpmath
+import numpy as np
+from scipy.special import digamma, gammaln, zeta
 
 from lossmith.algebra.graph import (
     Node,
@@ -17,7 +20,7 @@ from lossmith.algebra.graph import (
     node,
     where,
 )
-from lossmith.algebra.loops import Loop, State, arguments, on_demand, state_variables
+from lossmith.algebra.loops import Loop, Order, State, arguments, on_demand, state_variables
 from lossmith.algebra.primitives import (
     composite,
     exp,
@@ -66,7 +69,7 @@ def log_series(
     return _series(term, len(args))(*args, *(frozen(as_node(x)) for x in (centre, stride, lowest, highest)))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.cache
 def _series(term: Term, count: int) -> Loop:
     *args, centre, stride, lowest, highest = arguments(count + 4)
     k, direction = state_variables("series", 2)
@@ -99,6 +102,37 @@ def _poisson_exponent(j: Node, log_mean: Node) -> Node:
 
 def _tweedie_term(j: Node, log_events: Node, shape: Node) -> Node:
     return (1 + shape) * _poisson_exponent(j, log_events) - stirling(j) - stirling(j * shape)
+
+
+def _few_events(log_events: Any, shape: Any, *_: Any) -> dict[Order, Any]:
+    """Under one shape for all rows the series is a power series, and its moments are one product of matrices.
+
+    The limits keep what cancels in that form under 1e-10.
+    """
+    events = np.exp(log_events)
+    if np.ndim(shape) or not (0.01 < shape < 30 and (most := events.max()) < 100):
+        return {}
+    j, power = np.arange(1.0, most + 9 * math.sqrt(most) + 20), 1 + shape
+    level = (j * shape - 0.5) * math.log(shape) - gammaln(j + 1) - gammaln(j * shape) + 2 * HALF_LOG_TWO_PI
+    slope = j * (math.log(shape) + 1 - digamma(j * shape)) - 0.5 / shape
+    bend = j / shape - j * j * zeta(2, j * shape) + 0.5 / shape**2
+    terms = j[:, None] * (power * log_events)
+    terms += level[:, None]
+    terms -= (top := terms.max(axis=0))
+    total, *sums = np.array([j**0, j, slope, j * j, j * slope, slope**2 + bend]) @ np.exp(terms, out=terms)
+    count, pull, squares, products, bends = sums / total
+    spread, joint = squares - count**2, products - count * pull
+    return {
+        (): top + np.log(total) - power * events,
+        (0,): power * (count - events),
+        (1,): log_events * count - events + pull,
+        (0, 0): power * (power * spread - events),
+        (0, 1): count - events + power * (log_events * spread + joint),
+        (1, 1): log_events * (log_events * spread + 2 * joint) + bends - pull**2,
+    }
+
+
+_series(_tweedie_term, 2).shortcut = _few_events
 
 
 @functools.partial(on_demand, 2)

@@ -9,8 +9,8 @@ import operator
 import mpmath
 import numpy as np
 
-from lossmith.algebra.graph import Node, Primitive, polynomial, total, where
-from lossmith.algebra.primitives import ON_ARRAYS, composite, exp, log, log1p, magnitude, primitive
+from lossmith.algebra.graph import ON_ARRAYS, Node, Primitive, polynomial, total, where
+from lossmith.algebra.primitives import composite, exp, log, log1p, magnitude, primitive
 
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 

@@ -85,7 +85,7 @@ def regress_all(setup: Setup, target: Target) -> Regression:
 def regress_jointly(
     objective: LikelihoodObjective, slot: int, targets: Callable[[Batch], Sequence[Array]]
 ) -> tuple[Array, Array, Array] | None:
-    """A line of coefficients for each target, the inverse of X' W X, and Cholesky's factor of the residuals' covariance.
+    """A line of coefficients for each target, the inverse of X' W X, and the root of the residuals' covariance.
 
     All come from one cross product of design and targets, or none does if that would lose digits.
     """

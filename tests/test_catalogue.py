@@ -258,6 +258,11 @@ def test_a_search_among_residuals_takes_no_size_from_their_mean(rng):
     assert 0 < fit.log_likelihood - stats.exponnorm(3, scale=50).logpdf(noise).sum() < 10
 
 
+@pytest.mark.slow
+def test_censoring_does_not_turn_a_skewness_the_wrong_way(sweep):
+    assert sweep.shortfall("skew_normal", "censored", 400, 1e-9, seed=0) < 0
+
+
 def test_a_skewness_does_not_stall_at_zero(sweep):
     assert sweep.shortfall("skew_normal", "searched", 200, 1e9, seed=2) < 0
 

@@ -13,10 +13,8 @@ LAYERS = (
 )
 # Imports inside functions that close a cycle. This list may only shrink.
 BACKWARD = {
-    ("algebra.graph", "algebra.loops"),
     ("algebra.loops", "algebra.emit"),
     ("kernels.backends.in_torch", "kernels.backends.torch_tracing"),
-    ("model.starts.values", "model.mixtures.search"),
     ("tables.table", "tables.large.cluster"),
     ("tables.table", "tables.large.streams"),
 }

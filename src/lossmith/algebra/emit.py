@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import sympy
 
-from lossmith.algebra.graph import Node, expanded, in_order
+from lossmith.algebra.expansion import expanded
+from lossmith.algebra.graph import Node, in_order
 from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.errors import InputError

@@ -23,7 +23,7 @@ class _Unanimous(NamedTuple):
 def polled(condition: Any) -> Any:
     """A condition for `where`. Guards against rare cases mostly hold in every row or in none."""
     if type(condition) is np.ndarray and (count := np.count_nonzero(condition)) in (0, condition.size):
-        return _Unanimous(count > 0, condition.shape)
+        return _Unanimous(bool(count), condition.shape)
     return condition
 
 

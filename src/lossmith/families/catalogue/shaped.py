@@ -12,6 +12,7 @@ ALIASES = {
 
 _Z = {"z": "(y - mu)/sigma"}
 # The start lies on the side to which the data lean, since at nu = 0 the skew normal's likelihood is level.
+# Censoring and truncation can make them lean the wrong way, so the other side is tried too.
 _LEAN = "where(average((y - mean)**3) < 0, -1, 1)"
 _LOG_STUDENT = "lgamma((tau + 1)/2) - lgamma(tau/2) - log(tau*pi)/2 - (tau + 1)*log(1 + z**2/tau)/2"
 
@@ -26,7 +27,7 @@ skew_normal = declare(
     "real",
     parameter("mu", "real", f"mean - sd*{_LEAN}"),
     parameter("sigma", "positive", "1.4*sd"),
-    _slant(f"2*{_LEAN}"),
+    _slant(f"2*{_LEAN}; -2*{_LEAN}"),
     let={**_Z, "shift": "sqrt(2/pi)*nu/sqrt(1 + nu**2)"},
     about="Mildly skewed noise with light tails (Azzalini's); nu = 0 is the Gaussian.",
     mean="mu + sigma*shift",

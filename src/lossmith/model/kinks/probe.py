@@ -79,13 +79,16 @@ class Probe:
 
     @staticmethod
     def at(loss: RowLoss, point: Array, batch: Batch) -> Probe:
-        sweep = loss.hypothesis.sweep(point, batch.designs, (), loss.compiled)
-        constant = loss.hypothesis.constant(batch.designs)
-        predictors = []
-        for k, held in enumerate(loss.held):
-            predictors.append(np.full(1 if constant.get(k, True) else batch.rows, held or 0.0))
-            if held is None:
+        hypothesis, constant = loss.hypothesis, loss.hypothesis.constant(batch.designs)
+        predictors = [
+            np.full(1 if constant.get(k, True) else batch.rows, held or 0.0) for k, held in enumerate(loss.held)
+        ]
+        sweep = None if _is_compact(loss, batch) else hypothesis.sweep(point, batch.designs, (), loss.compiled)
+        for k, span in hypothesis.spans.items():
+            if sweep:
                 sweep.forward(k, slice(0, batch.rows), predictors[k])
+            else:
+                predictors[k] = point[span] @ batch.designs[hypothesis.used[k]].lines[:, : len(predictors[k])]
         if batch.offset is not None:
             predictors[0] = predictors[0] + batch.offset
         return Probe(loss, point, batch, tuple(predictors))
@@ -170,7 +173,7 @@ class Probe:
         """Weighted sums over rows of derivatives in the predictors, as derivatives in the coefficients."""
         loss, weights, designs = self.loss, self.batch.weights, self.batch.designs
         lines: Any = [[v if weights is None else v * weights for v in part.values()] for part in (gradient, hessian)]
-        if not self._is_compact:
+        if not _is_compact(loss, self.batch):
             sweep = loss.hypothesis.sweep(self.point, designs, tuple(hessian), loss.compiled)
             sweep.backward(slice(0, self.batch.rows), *lines)
             return sweep.gradient(), sweep.hessian()
@@ -183,10 +186,10 @@ class Probe:
             bends[spans[a], spans[b]], bends[spans[b], spans[a]] = block, block.T
         return slopes, bends
 
-    @property
-    def _is_compact(self) -> bool:
-        is_linear = type(self.loss.hypothesis) is Linear
-        return is_linear and not self.loss.compiled and all(design.is_small for design in self.batch.designs)
+
+def _is_compact(loss: RowLoss, batch: Batch) -> bool:
+    """Whether setting up a sweep would cost more than plain products of matrices."""
+    return type(loss.hypothesis) is Linear and not loss.compiled and all(design.is_small for design in batch.designs)
 
 
 def median(values: Array, weights: Array) -> float:

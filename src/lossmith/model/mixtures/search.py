@@ -23,7 +23,7 @@ from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
 from lossmith.model.starts.constants import stand_in
 from lossmith.model.starts.joint import joint_start
-from lossmith.model.starts.values import start_values
+from lossmith.model.starts.single import single_start
 from lossmith.solvers import newton
 from lossmith.solvers.objective import Evaluation, Solution, Stop
 from lossmith.tables.batches import Batches
@@ -61,7 +61,7 @@ class Search:
     def _pooled(self) -> tuple[LikelihoodObjective, Array]:
         """One component for all rows, and its optimum."""
         single = LikelihoodObjective(component_loss(self.whole.loss), self.whole.batches)
-        start = joint_start(single) if len(self.family.responses) > 1 else start_values(single)
+        start = single_start(single)
         smooth = rounded(single, start, _ROUNDING)
         found = newton.minimise(smooth, start, tolerance=0.01 * single.rows, steps=20, rough=True)
         return smooth, found.point

@@ -34,6 +34,8 @@ _COMBINATIONS, _SEARCH_ROWS, _FINALISTS = 3_000, 200, 4
 _PLAIN = (1, 2, 0.5, 5, 0, -1, 0.1, 0.9, 20, 1.5, -0.5, -0.1)
 # A plain value is preferred to a better one unless it costs this much a row.
 _PLAIN_COST = 0.1
+# A skewness or a power often has a level point or a valley at zero, and a share a maximum on each side of a half.
+_EITHER_SIDE = {"real": [-1.0, 1.0], "unit": [-2.0, 2.0]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,8 +139,8 @@ def constant_predictors(likelihood: Likelihood, held: Sequence[float | None], ro
 def further_starts(likelihood: Likelihood, k: int, rows: Rows) -> list[float]:
     """Other values of predictor k from which a different maximum may be reached."""
     parameter = rows.family.parameters[k]
-    if parameter.start is None:  # a skewness or a power often has a level point or a valley at zero
-        return [-1.0, 1.0] if k and parameter.domain == "real" else []
+    if parameter.start is None:
+        return _EITHER_SIDE.get(parameter.domain, []) if k else []
     if ";" not in parameter.start or not len(rows.usable.data[0]):
         return []
     with np.errstate(all="ignore"):

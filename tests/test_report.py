@@ -156,3 +156,8 @@ def test_a_browser_lays_the_page_out_wide_and_narrow(report, tmp_path):
 def test_the_summary_says_how_to_read_the_coefficients(formula, options, line):
     table = {"n": [0, 0, 0, 3, 5, 4], "t": [1, 2, 3] * 2, "state": ["ill", "well"] * 3}
     assert line in str(ls.fit(formula, table, **options))
+
+
+def test_a_verdict_on_few_rows_says_how_little_it_means(tmp_path):
+    ls.fit("y ~ x", {"x": [1, 2, 3, 4, 5], "y": [1, 3, 2, 5, 4]}).report(tmp_path / "few.html")
+    assert "With so few rows" in (tmp_path / "few.html").read_text(encoding="utf-8")

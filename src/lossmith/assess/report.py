@@ -34,7 +34,7 @@ from lossmith.model.fitted import Model
 from lossmith.model.summary import summarise
 from lossmith.writing import require_writable, write_text
 
-_LEVEL, _PANELS_PER_KIND = 0.9, 6
+_LEVEL, _PANELS_PER_KIND, _FEW_ROWS = 0.9, 6, 100
 _SIZE = (0.9 * PANEL[0], 0.9 * PANEL[1])
 _MARGINS = np.array([0.68, 0.56, 0.1, 0.3])  # in inches: left, bottom, right and top
 # Text stays text, so the browser finds a font for any script. The salt makes the same fit give the same file.
@@ -115,6 +115,7 @@ def _content(model: Model, training: Forecasts | None, held_out: Forecasts | Non
     return content | {
         "rows": f"{sampled} {whole.rows:,} {kind}",
         "notes": [*whole.notes, *[_COVERAGE_OF_COUNTS] * _has_masses(checked)],
+        "has_few_rows": checked.effective_rows < _FEW_ROWS,
         "findings": checks.findings(checked, _LEVEL),
         "scores": score_rows({name: Scores(Forecasts(rows), _LEVEL) for name, rows in samples.items()}),
         "fit": [picture for part in parts for picture in _fit_pictures(part)],

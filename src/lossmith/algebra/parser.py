@@ -68,7 +68,7 @@ _SHORTHANDS: dict[str, tuple[int | None, Callable[..., sympy.Expr]]] = {
     "log10": (1, lambda x: sympy.log(x) / sympy.log(10)),
     "logit": (1, lambda p: sympy.log(p) - sympy.log(1 - p)),
     "lbeta": (2, lambda a, b: sympy.loggamma(a) + sympy.loggamma(b) - sympy.loggamma(a + b)),
-    "beta": (2, lambda a, b: sympy.exp(sympy.loggamma(a) + sympy.loggamma(b) - sympy.loggamma(a + b))),
+    "beta": (2, lambda a, b: sympy.exp(_call("lbeta", [a, b]))),
     "factorial": (1, lambda n: FUNCTIONS["gamma"](n + 1)),
     "max": (None, sympy.Max),
     "min": (None, sympy.Min),

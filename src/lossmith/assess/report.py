@@ -24,7 +24,7 @@ from lossmith.algebra.notation import printable
 from lossmith.assess import checks
 from lossmith.assess.comparison import Outcome
 from lossmith.assess.covariates import Covariates
-from lossmith.assess.forecast import PLOTTED_ROWS, Forecast
+from lossmith.assess.forecast import PLOTTED_ROWS
 from lossmith.assess.forecasts import Forecasts
 from lossmith.assess.plots import losses, predictions, residuals
 from lossmith.assess.plots.canvas import PANEL
@@ -111,22 +111,19 @@ def _content(model: Model, training: Forecasts | None, held_out: Forecasts | Non
     kind = list(scored)[-1]
     whole, checked = scored[kind], samples[kind]
     sampled = "the" if checked.rows == whole.rows else f"a random {checked.rows:,} of the"
+    has_masses = not checked.has_classes and (checked.is_mass & ~checked.censored).any()
     parts = [Covariates(part) for part in checked.by_response]
     return content | {
         "rows": f"{sampled} {whole.rows:,} {kind}",
-        "notes": [*whole.notes, *[_COVERAGE_OF_COUNTS] * _has_masses(checked)],
+        "notes": [*whole.notes, _COVERAGE_OF_COUNTS] if has_masses else whole.notes,
         "has_few_rows": checked.effective_rows < _FEW_ROWS,
         "findings": checks.findings(checked, _LEVEL),
         "scores": score_rows({name: Scores(Forecasts(rows), _LEVEL) for name, rows in samples.items()}),
         "fit": [picture for part in parts for picture in _fit_pictures(part)],
-        "coverage": [picture for part in parts for picture in _coverage_pictures(part)],
+        "by_predictor": [picture for part in parts for picture in _predictor_pictures(part)],
         "effects": [picture for part in parts for picture in _effect_pictures(part)],
         "loss": [_picture(draw, part) for part in parts for draw in (losses.density, losses.loss)],
     }
-
-
-def _has_masses(forecast: Forecast) -> bool:
-    return not forecast.has_classes and bool((forecast.is_mass & ~forecast.censored).any())
 
 
 def _fit_pictures(covariates: Covariates) -> Iterator[Picture]:
@@ -141,7 +138,7 @@ def _fit_pictures(covariates: Covariates) -> Iterator[Picture]:
         yield _picture(getattr(residuals, name), forecast, caption=_CAPTIONS[name])
 
 
-def _coverage_pictures(covariates: Covariates) -> Iterator[Picture]:
+def _predictor_pictures(covariates: Covariates) -> Iterator[Picture]:
     for covariate in [] if covariates.forecast.has_classes else covariates.leading(_PANELS_PER_KIND):
         yield _picture(residuals.trend, covariates.forecast, covariate)
         yield _picture(residuals.coverage, covariates.forecast, covariate, _LEVEL)

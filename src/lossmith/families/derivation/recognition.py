@@ -160,8 +160,11 @@ def _sized(family: Family, names: Collection[str]) -> Iterator[Family]:
     labels = tuple(sorted(found, key=lambda label: (int(label) if label.isdecimal() else -1, label)))
     if bool(labels) != (family.support == "classes" or len(family.responses) > 1):
         return
+    if not labels:
+        yield family
+        return
     # The first class has no parameter of its own, and under `ordinal` neither has the last.
-    for outcomes in (labels, ("first", *labels), ("first", *labels, "last")) if labels else [("y",)]:
+    for outcomes in (labels, ("first", *labels), ("first", *labels, "last")):
         with contextlib.suppress(InputError):
             yield family.adapted(outcomes)
 

@@ -263,6 +263,16 @@ def test_censoring_does_not_turn_a_skewness_the_wrong_way(sweep):
     assert sweep.shortfall("skew_normal", "censored", 400, 1e-9, seed=0) < 0
 
 
+def test_a_share_is_tried_on_both_sides_of_a_half():
+    density = "log((1 - p)*exp(-z**2/2) + p*exp(-z**2/50)/5) - log(sigma) - log(2*pi)/2"
+    parameters = parameter("mu", "real", "mean"), parameter("sigma", "positive", "sd/3.6"), parameter("p", "unit")
+    family = declare("contaminated", density, "real", *parameters, let={"z": "(y - mu)/sigma"})
+    for rng in map(np.random.default_rng, range(4)):
+        y = rng.normal(size=400) * np.where(rng.random(400) < 0.1, 5, 1)
+        truth = np.log(0.9 * stats.norm.pdf(y) + 0.1 * stats.norm.pdf(y, scale=5)).sum()
+        assert ls.fit("y ~ 1", {"y": y}, family).log_likelihood > truth
+
+
 def test_a_skewness_does_not_stall_at_zero(sweep):
     assert sweep.shortfall("skew_normal", "searched", 200, 1e9, seed=2) < 0
 

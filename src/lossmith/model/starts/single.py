@@ -18,6 +18,7 @@ from lossmith.model.problem import Batch
 from lossmith.model.starts.constants import Rows, constant_predictors, further_starts, stand_in
 from lossmith.model.starts.joint import joint_start
 from lossmith.solvers import newton
+from lossmith.solvers.objective import Restricted
 
 _SUMMARY_ROWS = 20_000
 # Limits on trying further starts: how many, on how many rows, and in a model of what size.
@@ -53,8 +54,12 @@ def _best_tried(objective: LikelihoodObjective, start: Array, others: list[tuple
     for k, value in others:
         span, levels = objective.loss.hypothesis.spans[k], [0.0] * len(objective.loss.held)
         levels[k] = value
-        starts.append(start.copy())
-        starts[-1][span] = _projected(objective, levels, with_offset=False)[span]
+        changed = start.copy()
+        changed[span] = _projected(objective, levels, with_offset=False)[span]
+        # The others adjust first, or they would only pull it back.
+        held = Restricted(sample, changed, np.delete(np.arange(len(start)), span))
+        adjusted = newton.minimise(held, changed[held.free], tolerance=0.01 * sample.rows, steps=5, rough=True)
+        starts.append(held.whole(adjusted.point))
     runs = [(newton.minimise(sample, each, tolerance=1e-3, steps=40, rough=True), each) for each in starts]
     best, origin = min(runs, key=lambda run: (not run[0].succeeded, np.nan_to_num(run[0].value, nan=np.inf)))
     if not best.succeeded:

@@ -2,7 +2,6 @@
 
 python benchmarks/beyond_memory.py stream 10 100     millions of rows; each size is fitted in a process of its own
 python benchmarks/beyond_memory.py cluster 10        one worker, two workers, and dask-glm on the same two
-python benchmarks/beyond_memory.py cluster 30 --alone   rows enough that the sums outweigh the scheduling
 
 The files take 85 MB for each million rows. They are made in a scratch folder, or kept in --folder.
 """
@@ -76,53 +75,59 @@ def stream(folder, sizes):
         print(f"| {rows:,} | {seconds:.1f} | {seconds / rows * 1e7:.2f} | {passes} | {peak:,.0f} |", flush=True)
 
 
-def best_of(count, run):
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        result = run()
-        times.append(time.perf_counter() - start)
-    return min(times), result
+def timed(function, *arguments, **options):
+    start = time.perf_counter()
+    result = function(*arguments, **options)
+    return time.perf_counter() - start, result
 
 
-def evenly_held(client, folder):
+def evenly_held(client, workers, folder):
     """Left to itself, Dask may give one of two workers three fifths of the partitions."""
     import dask.dataframe
     import distributed
 
-    workers, paths = itertools.cycle(client.nthreads()), sorted(folder.iterdir())
-    parts = [client.submit(pd.read_parquet, path, workers=[next(workers)]) for path in paths]
+    places = zip(sorted(folder.iterdir()), itertools.cycle(workers))
+    parts = [client.submit(pd.read_parquet, path, workers=[worker], pure=False) for path, worker in places]
     frame = dask.dataframe.from_delayed(parts, verify_meta=False).persist()
     distributed.wait(frame)
     return frame
 
 
+def one_against_two(title, workers, sources):
+    """The best time with both workers, and the fit. One and two take turns, so that they meet the same noise."""
+    import dask
+
+    seconds = {1: [], 2: []}
+    for count in (1, 2) * REPEATS:
+        with dask.annotate(workers=workers[:count]):
+            taken, fit = timed(ls.fit, FORMULA, sources[count], "bernoulli")
+        seconds[count].append(taken)
+    one, two = min(seconds[1]), min(seconds[2])
+    print(f"lossmith, {title}: one worker {one:.2f} s, two {two:.2f} s, {one / two:.2f}x", flush=True)
+    return two, fit
+
+
 def cluster(folder, millions, peer):
-    """Each entrant starts from rows that the workers already hold, in the form that suits it."""
     import dask
     import distributed
 
     from lossmith.tables.large.cluster import OnDask
 
     dask.config.set({"distributed.scheduler.work-stealing": False})  # which would make the shares uneven again
-    source, seconds, passes = files(folder, millions), {}, counted_passes(OnDask)
-    for workers in (1, 2):
-        options = {"n_workers": workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-        with distributed.LocalCluster(scheduler_port=0, **options) as local, distributed.Client(local) as client:
-            frame = evenly_held(client, source)
-            ls.fit(FORMULA, frame.partitions[:4], "bernoulli")  # the workers load their kernels
-            passes.clear()
-            seconds[workers], fit = best_of(REPEATS, lambda rows=frame: ls.fit(FORMULA, rows, "bernoulli"))
-            print(
-                f"lossmith, {workers} worker(s): {seconds[workers]:.2f} s, {len(passes) // REPEATS} passes", flush=True
-            )
-            if workers == 2 and peer:
-                beside_dask_glm(frame, fit, seconds[2])
-    print(f"two workers against one: {seconds[1] / seconds[2]:.2f}x")
-    print(f"sent for a step: {len(pickle.dumps(passes[-1])):,} bytes to each worker")
+    source, passes = files(folder, millions), counted_passes(OnDask)
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(scheduler_port=0, **options) as local, distributed.Client(local) as client:
+        workers = list(client.nthreads())
+        one_against_two("reading the files", workers, dict.fromkeys((1, 2), ls.File(source, dask=True)))
+        frames = {count: evenly_held(client, workers[:count], source) for count in (1, 2)}
+        seconds, fit = one_against_two("rows already held", workers, frames)
+        print(f"sent for a step: {len(pickle.dumps(passes[-1])):,} bytes to each worker")
+        if peer:
+            beside_dask_glm(frames[2], fit, seconds)
 
 
 def beside_dask_glm(frame, fit, ours):
+    """It too starts from rows that the workers already hold, in the form that suits it."""
     import distributed
     from dask_glm import algorithms, families
 
@@ -135,8 +140,8 @@ def beside_dask_glm(frame, fit, ours):
         solve = getattr(algorithms, solver)
         with warnings.catch_warnings(action="ignore"):
             solve(X.blocks[:2], y.blocks[:2], family=families.Logistic, max_iter=1, **options)  # the workers import it
-            seconds, found = best_of(1, lambda f=solve, o=options: np.asarray(f(X, y, family=families.Logistic, **o)))
-        distance = np.abs((found - expected) / errors).max()
+            seconds, found = timed(solve, X, y, family=families.Logistic, **options)
+        distance = np.abs((np.asarray(found) - expected) / errors).max()
         print(f"dask-glm {solver}: {seconds:.2f} s, {seconds / ours:.1f}x; {distance:.1e} standard errors from ours")
 
 

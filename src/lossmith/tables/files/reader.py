@@ -60,7 +60,7 @@ class Parquet:
                 yield self.schema.empty_table().select(columns)
                 return
             rows = self.file.batch_bytes // (8 * len(names))
-            for batch in parquet.iter_batches(max(rows, 1), list(groups), names):
+            for batch in parquet.iter_batches(max(rows, 1), list(groups), names, use_threads=not self.file.dask):
                 yield pa.Table.from_batches([batch]).select(names)
 
     def column(self, name: str, cells: Any, place: Place) -> Column:

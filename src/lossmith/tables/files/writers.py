@@ -47,7 +47,9 @@ def _write_parquet(batches: Iterator[Any], file: Any) -> None:
     import pyarrow.parquet
 
     first = next(batches)
-    with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+    # Looking for repeats among floats takes most of the time, and seldom finds any.
+    repeating = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
+    with pyarrow.parquet.ParquetWriter(file, first.schema, use_dictionary=repeating) as writer:
         for batch in itertools.chain([first], batches):
             try:
                 writer.write_table(batch.cast(first.schema))

@@ -152,6 +152,14 @@ def test_the_spread_suits_the_whole_ensemble_and_not_one_member(kind):
     assert 0.87 < np.mean([fit.evaluate(nearly_noiseless(500, 1)).coverage for fit in fits]) < 0.94
 
 
+def test_trees_fit_a_response_without_any_noise():
+    pytest.importorskip("lightgbm")
+    table = {"x": np.arange(100) % 10, "y": 1.0 * (np.arange(100) % 10 > 4)}
+    fit = ls.fit("y ~ x", table, sigma="~ x", hypothesis=ls.Boosting(learning_rate=0.5, patience=5, folds=2))
+    assert_allclose(fit.predict(table), table["y"], atol=1e-9)
+    assert np.isfinite(fit.log_likelihood)
+
+
 def test_copies_of_a_row_do_not_shrink_the_spread():
     pytest.importorskip("lightgbm")
     fit = ls.fit("y ~ x + z + g", pd.concat([TRAIN[:150]] * 3), hypothesis=ls.Boosting(learning_rate=0.3, patience=10))

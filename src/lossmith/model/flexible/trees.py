@@ -35,7 +35,8 @@ _ONE_FOLD_FROM_ROWS, _THREADS_FROM_ROWS = 20_000, 20_000
 _FURTHER_LEAVES, _FURTHER_LEAF_ROWS = 8, 20
 # The most that a leaf moves a predictor, in its units and before the learning rate.
 _LONGEST_LEAF = 4.0
-_PROGRESS = 1e-5
+# Falls of the held-out loss, a row: the least that counts as progress, and the most that is not rounding error.
+_PROGRESS, _MOST_GAIN = 1e-5, 25.0
 _ROWS_HELD_TWICE = 1_000
 # The variance about one model over that about two. At 2, endless models would have none.
 _MOST_RATIO = 1.7
@@ -123,17 +124,24 @@ class _Run:
                 counts = {k: [grower.booster.num_trees() for grower in self.growers[k]] for k in growing}
                 best = (tested, counts, self.sums.copy(), self.shifts)
             record, since = (tested, 0) if tested < record - _PROGRESS else (record, since + 1)
-            if since >= self.settings.patience:
+            self.ran_out = since < self.settings.patience and not self._is_exact(tested)
+            if not self.ran_out:
                 break
             trained = self._grow(growing, earlier)
             self.losses.append((trained, tested))
             report(f"round {len(self.losses)}, held-out loss {tested:.5g}")
         if best[0] == math.inf:
             raise ConvergenceError("The loss is not finite on the held-out rows. Try another family, or a linear fit.")
-        self.ran_out, (_, counts, self.sums, self.shifts) = since < self.settings.patience, best
+        _, counts, self.sums, self.shifts = best
         for k in growing:
             for grower, count in zip(self.growers[k], counts[k], strict=True):
                 self.trees[k] += _trees_in(grower.booster.model_to_string(num_iteration=count)) if count else []
+
+    def _is_exact(self, tested: float) -> bool:
+        """Whether the spread is down to rounding error. Without noise, the loss would go on falling for ever."""
+        family = self.flexible.problem.family
+        gain = self.losses[0][1] - tested if self.losses and not family.domain.discrete else 0
+        return gain > _MOST_GAIN * len(family.responses) and bool(self.flexible.further)
 
     def suit_the_average(self) -> None:
         """The variance about an average of m models is a + b / m. Find it for one and two, and set it for all."""

@@ -212,7 +212,7 @@ class CurvePredictors(LinearPredictors):
         return LinearPredictors(self.encoders[:-1], self.bases[:-1], (None, *self.slots[1:]), self.values)
 
     @property
-    def telltale(self) -> frozenset[str]:  # type: ignore[override]
+    def telltale(self) -> frozenset[str]:
         return frozenset()
 
     def predict(self, table: Table) -> dict[int, Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -45,6 +46,10 @@ class Quadratic:
             point.copy(), found.value, gradient, hessian, runs, weight, scale, found.hessian[scale, scale] / 4
         )
 
+    @cached_property
+    def _diagonal(self) -> Array:
+        return self.hessian[diagonal_places(self.hessian, self.runs)]
+
     def at(self, point: Array, order: int) -> Evaluation | None:
         """None where the point is too far away to be judged from here."""
         step, runs = point - self.point, self.runs
@@ -54,7 +59,7 @@ class Quadratic:
         factor, bend = math.exp(-2 * shift), _times(self.hessian, runs, step)
         squares = factor * (self.squares + float(step @ (self.gradient + bend / 2)))
         value = self.value - self.squares + squares + self.weight * shift
-        terms = self.squares + factor * (self.squares + self.hessian[diagonal_places(self.hessian, runs)] @ step**2)
+        terms = self.squares + factor * (self.squares + self._diagonal @ step**2)
         if not terms < _CANCELLING * (abs(squares) + self.weight) or (self.scale is not None and squares < 0):
             return None
         gradient, hessian = factor * (self.gradient + bend), factor * self.hessian if order == 2 else np.zeros(0)
@@ -84,8 +89,8 @@ class SquaresObjective(LikelihoodObjective):
 
     def evaluate(self, point: Array, order: int) -> Evaluation:
         with np.errstate(all="ignore"):
-            if self._known and (found := self._known[0].at(point, order)) is not None:
-                return found
+            if self._known and (known := self._known[0].at(point, order)) is not None:
+                return known
         if (found := super().evaluate(point, 2)).is_finite:
             hypothesis = self.loss.hypothesis
             scale = hypothesis.spans[1].start if 1 in hypothesis.spans else None

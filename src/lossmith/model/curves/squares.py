@@ -53,7 +53,9 @@ class CurveSquares:
         """The residuals and their slopes, rotated into one row more than there are parameters."""
         triangle = None
         if self.batches.rows > _FEW_ROWS:
-            triangle = _from_products(sum(self.batches.total(functools.partial(_chunks, self.curve, point, _products))))
+            triangle = _from_products(
+                np.sum(self.batches.total(functools.partial(_chunks, self.curve, point, _products)), axis=0)
+            )
         if triangle is None:
             parts = self.batches.total(functools.partial(_chunks, self.curve, point, _rotated))
             triangle = (

@@ -136,9 +136,8 @@ def curves_of(problem: Problem, first: Model | None = None) -> Curves:
 def _kept(model: Model) -> tuple[Encoder, ...]:
     predictors, encoders = cast(LinearPredictors, model.predictors), []
     for slot, encoder in enumerate(predictors.encoders):
-        used = np.any(
-            [values for values, own in zip(predictors.values, predictors.slots, strict=True) if own == slot], axis=0
-        )
+        sharing = (values for values, own in zip(predictors.values, predictors.slots, strict=True) if own == slot)
+        used = np.array(list(sharing)).any(axis=0)
         parts = np.split(used, np.cumsum([product.size for product in encoder.products]))
         kept = (
             p for p, part in zip(encoder.products, parts, strict=False) if part.any() or p.is_penalised or not p.parts

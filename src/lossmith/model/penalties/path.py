@@ -116,8 +116,9 @@ class Walker:
             self.follower.move_to(point[self.working])
 
     def polished(self, strength: float, near: Stop) -> Stop | None:
-        """The optimum to full precision, after which the follower has its exact Hessian."""
-        self._return_to(near.point, near.is_frozen)
+        """The optimum to full precision, after which a ridge's follower has its exact Hessian."""
+        if near.point is not self.point:
+            self._return_to(near.point, near.is_frozen)
         if self.corners.switches:
             return self._sharpened(strength)
         if (stop := self._past_inflections(strength)) is None or not self.weights(strength).squared.any():

@@ -41,8 +41,8 @@ def _folds(problem: Problem, setup: PenaltySetup) -> Iterator[tuple[Batches[Batc
     count, seed, batches = setup.penalty.folds, problem.recipe.methods.get("seed", 0), setup.batches
     if isinstance(batches, PartitionedBatches):
         for fold in range(count):
-            train, test = (functools.partial(_side, seed, count, fold, is_test) for is_test in (False, True))
-            yield batches.map(train), batches.map(test)
+            side = functools.partial(_side, seed, count, fold)
+            yield batches.map(functools.partial(side, False)), batches.map(functools.partial(side, True))
         return
     table, label = problem.table, problem.inputs.labels[0]
     places = folds(table, count, seed=seed, strata=label if problem.family.domain.discrete and label in table else None)

@@ -25,8 +25,10 @@ class Recentred(LikelihoodObjective):
     _centre: list[tuple[Array, LikelihoodObjective]] = field(default_factory=list, init=False, repr=False)
 
     def evaluate(self, point: Array, order: int) -> Evaluation:
-        origin, inner = self._centre[0] if self._centre else (0.0, super())
-        found, own = inner.evaluate(point - origin, order), self.loss.hypothesis.spans[0]
+        if not self._centre:
+            self._centre.append((np.zeros(len(point)), LikelihoodObjective(self.loss, self.batches)))
+        (origin, inner), own = self._centre[0], self.loss.hypothesis.spans[0]
+        found = inner.evaluate(point - origin, order)
         if order < 2 or not found.is_finite:
             return found
         with np.errstate(over="ignore"):

@@ -100,7 +100,7 @@ def _explains(finer: Smooth, table: Table, scores: Array, own: float, in_all: fl
     new = np.count_nonzero(gram.diagonal()) - own
     explained = sums @ Curvature(gram + np.diag(1e-9 * gram.diagonal() + (gram.diagonal() == 0))).solve(sums)
     left, spare = max(scores @ scores - explained, 1e-12), len(scores) - new - in_all
-    return min(new, spare) >= 1 and bool(scipy.special.fdtrc(new, spare, explained / new * spare / left) < _EXPLAINED)
+    return bool(min(new, spare) >= 1 and scipy.special.fdtrc(new, spare, explained / new * spare / left) < _EXPLAINED)
 
 
 def _pattern(smooth: Smooth, table: Table, scores: Array) -> float:
@@ -113,15 +113,13 @@ def _pattern(smooth: Smooth, table: Table, scores: Array) -> float:
     for margin in smooth.margins:
         piece, position = margin.located(margin.inner.values(table))
         cells = cells * parts * (len(margin.knots) + 1) + (parts * (piece + position)).astype(np.intp)
-    counts = np.bincount(cells)
-    sums, squares, counts = (
-        each[counts > 0] for each in (np.bincount(cells, scores), np.bincount(cells, scores**2), counts)
-    )
+    is_filled = np.bincount(cells) > 0
+    counts, sums, squares = (np.bincount(cells, values)[is_filled] for values in (None, scores, scores**2))
     # A few skewed scores misjudge their own variance, so it is pooled with that of the cells around them.
     around = np.ones(2 * _POOLED + 1)
-    squares, rows = (np.convolve(part, around)[_POOLED:-_POOLED] for part in (squares, counts))
-    used = squares > 0
-    ratios = sums[used] ** 2 / (counts * squares / rows)[used]
+    near, rows = (np.convolve(part, around)[_POOLED:-_POOLED] for part in (squares, counts))
+    used = near > 0
+    ratios = sums[used] ** 2 / (counts * near / rows)[used]
     return float((ratios - 1).sum() / np.sqrt(2 * max(len(ratios), 1)))
 
 

@@ -120,16 +120,14 @@ def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any], out: A
     shape = np.broadcast(*given).shape if len(given) <= 64 else np.broadcast_shapes(*map(np.shape, given))
     arrays = [np.asarray(values[label], dtype=float) for label in labels]
     is_long = len(shape) == 1 and shape[0] > _CHUNK_ROWS
-    if not is_long and out is None and len(outputs) == 1 and outputs[0].op in ("+", "-", "*", "/"):
-        (found,) = _quietly(function, arrays)  # a new array, which needs no copy if it has every cell
-        return [found if type(found) is np.ndarray and found.shape == shape else np.full(shape, found, dtype=float)]
     results = [np.empty(shape) for _ in outputs] if out is None else list(out)
     # Threads that share the interpreter want longer operations between their turns at it.
     size = 4 * _CHUNK_ROWS if is_long and shape[0] > 16 * _CHUNK_ROWS else _CHUNK_ROWS
 
     def store(rows: Any, parts: list[Array]) -> None:
-        for result, found in zip(results, _quietly(function, parts), strict=True):
-            result[rows] = found
+        with np.errstate(all="ignore"):
+            for result, found in zip(results, function(*parts), strict=True):
+                result[rows] = found
 
     def fill(span: slice) -> None:
         for rows in chunks(span, size):
@@ -140,8 +138,3 @@ def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any], out: A
     else:
         store(..., arrays)
     return results
-
-
-@np.errstate(all="ignore")
-def _quietly(function: Callable[..., tuple[Any, ...]], arrays: list[Array]) -> tuple[Any, ...]:
-    return function(*arrays)

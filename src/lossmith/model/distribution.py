@@ -286,7 +286,7 @@ def _quietly(law: Callable[..., Array], members: Members, *arguments: Array) -> 
 
 
 def _has_nan(values: Array) -> bool:
-    return np.count_nonzero(np.isnan(values)) > 0 if values.ndim else math.isnan(values)
+    return bool(np.count_nonzero(np.isnan(values))) if values.ndim else math.isnan(values)
 
 
 def _numbers(values: Any) -> Array:

@@ -14,7 +14,6 @@ LAYERS = (
 # Imports inside functions that close a cycle. This list may only shrink.
 BACKWARD = {
     ("algebra.loops", "algebra.emit"),
-    ("kernels.backends.in_torch", "kernels.backends.torch_tracing"),
     ("tables.table", "tables.large.cluster"),
     ("tables.table", "tables.large.streams"),
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,21 +13,10 @@ from torch.overrides import has_torch_function
 
 from lossmith.algebra.formula import Formula
 from lossmith.kernels.backends import in_numba, in_numpy
+from lossmith.kernels.backends.places import KEPT, place_of
 
 # A loss that is being differentiated will be computed many times. One of very many classes takes too long to compile.
 _COMPILED_FROM_ROWS, _COMPILED_INPUTS = 100, 24
-
-# A compiled graph can hold numbers but not our objects, so it holds their places in this list.
-KEPT: list[Any] = []
-_PLACES: dict[Any, int] = {}
-_KEEPING = threading.Lock()
-
-
-def place_of(thing: Any) -> int:
-    with _KEEPING:
-        if _PLACES.setdefault(thing, len(KEPT)) == len(KEPT):
-            KEPT.append(thing)
-    return _PLACES[thing]
 
 
 def _widest(device: torch.device) -> torch.dtype:

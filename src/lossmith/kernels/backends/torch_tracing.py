@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lossmith.kernels.backends.in_torch import KEPT, place_of
+from lossmith.kernels.backends.places import KEPT, place_of
 
 
 def called(function: Callable[..., Any], settings: tuple[Any, ...], tensors: Sequence[torch.Tensor], dtype: Any) -> Any:

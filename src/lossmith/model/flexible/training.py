@@ -37,6 +37,8 @@ _STEPS_A_CALL = 400
 # A held-out loss has to fall by this much a row to count as progress.
 _PROGRESS = 1e-4
 _LONGEST_GRADIENT = 5.0
+# Higher levels of optimisation take longer to compile, and run no faster.
+_ON_A_CPU = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
 
 # From weights, a matrix per design, and whether the further parameters may vary, to a line for each free predictor.
 Outputs = Callable[[Any, list[Any], Any], dict[int, Any]]
@@ -203,6 +205,5 @@ def _epochs(likelihood: Likelihood, outputs: Outputs, layout: _Layout) -> Any:
 
         return jax.lax.fori_loop(0, count, one, (state, jnp.zeros((len(orders), 3))))
 
-    # On a CPU, the higher levels take far longer to compile and run no faster.
-    options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
+    options = _ON_A_CPU if jax.default_backend() == "cpu" else None
     return jax.jit(epochs, compiler_options=options)

@@ -88,7 +88,7 @@ class Boosting:
     - `rounds`: the most that are tried; it stops after `patience` rounds without a better held-out loss
     - `leaves`, `least_leaf_rows`: the size of a tree, and of a leaf, which by default suits the number of rows
     - `folds`: how many models are grown side by side, each with its own held-out rows, and averaged.
-      The default is 5, or 1 above 20,000 rows.
+      The default is 5, or 1 above 20,000 rows. Up to as many again are added to set the spread.
     """
 
     rounds: int = 3_000

@@ -30,7 +30,9 @@ from lossmith.model.progress import report
 from lossmith.solvers.history import History
 from lossmith.threads import thread_count
 
-_ONE_FOLD_FROM_ROWS, _THREADS_FROM_ROWS = 20_000, 20_000
+_ONE_FOLD_FROM_ROWS = 20_000
+# From this many rows it pays to give each model a thread, and to share one tree among threads.
+_MODEL_THREADS_FROM_ROWS, _TREE_THREADS_FROM_ROWS = 2_000, 20_000
 # A spread or a shape is far noisier to learn than a mean, so its trees are smaller.
 _FURTHER_LEAVES, _FURTHER_LEAF_ROWS = 8, 20
 # The most that a leaf moves a predictor, in its units and before the learning rate.
@@ -106,7 +108,8 @@ class _Run:
         self.trees: dict[int, list[dict[str, Array]]] = {k: [] for k in self.slots}
         self.losses: list[tuple[float, float]] = []
         self.ran_out = False
-        self.pool = ThreadPoolExecutor(min(len(held), thread_count()), initializer=self._silence)
+        threads = min(len(held), thread_count()) if flexible.batch.rows >= _MODEL_THREADS_FROM_ROWS else 1
+        self.pool = ThreadPoolExecutor(threads, initializer=self._silence)
 
     def _silence(self) -> None:
         """LightGBM's verbosity belongs to a thread, and is set by whatever takes parameters there."""
@@ -207,7 +210,7 @@ class _Run:
         shared = {
             "objective": "none",
             "verbosity": -1,
-            "num_threads": max(thread_count() // len(self.held), 1) if rows >= _THREADS_FROM_ROWS else 1,
+            "num_threads": max(thread_count() // len(self.held), 1) if rows >= _TREE_THREADS_FROM_ROWS else 1,
             "deterministic": True,
             "force_col_wise": True,
             "feature_pre_filter": False,

@@ -172,6 +172,12 @@ def test_a_monotone_curve_against_the_trend_is_flat():
     np.testing.assert_allclose(fit.predict(), np.mean(DATA.x + 0.1 * NOISE), atol=1e-5)
 
 
+def test_the_scale_allows_only_for_the_freedom_that_a_monotone_curve_keeps():
+    rows = DATA[:15].assign(y=np.exp(3 * DATA.x[:15]) + 0.01 * NOISE[:15])
+    fit = ls.fit("y ~ s(x, monotone='decreasing')", rows)
+    assert fit.distribution().std()[0] == pytest.approx(rows.y.std(), rel=0.01)
+
+
 def test_a_surface_does_not_depend_on_the_units_of_its_sides():
     truth = np.sin(5 * DATA.x * DATA.z)
     table = DATA.assign(y=truth + 0.3 * NOISE)

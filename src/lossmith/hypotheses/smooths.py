@@ -15,7 +15,7 @@ from lossmith.errors import InputError, listed, unknown
 from lossmith.hypotheses.designs.products import Fours
 from lossmith.hypotheses.formulas.bases import require_whole
 from lossmith.hypotheses.formulas.features import Factor, Feature, Scalar, Vector
-from lossmith.hypotheses.formulas.summaries import distinct_values, levels_present
+from lossmith.hypotheses.formulas.summaries import distinct_values, levels_present, row_count
 from lossmith.hypotheses.splines import ORDER, Margin
 from lossmith.records import record
 from lossmith.tables.table import Table
@@ -153,11 +153,17 @@ def s(
         raise InputError("Only a smooth of one variable, without a period, can be monotone.")
     if z is not None and not isinstance(period, Sequence | None):
         raise InputError("Give a smooth of two variables a period for each, as in period=(24, None).")
-    sizes = _for_each(inners, "k", (_SPLINES if z is None else _TENSOR_SPLINES) if k is None else k)
+    usual = min(_SPLINES if z is None else _TENSOR_SPLINES, int(most_splines(table) ** (1 / len(inners))))
+    sizes = _for_each(inners, "k", max(usual, ORDER) if k is None else k)
     for size in sizes:
         require_whole("The k of a smooth", size, ORDER, MAX_SPLINES if z is None else math.isqrt(4 * MAX_SPLINES))
     margins = (_margin(table, *each) for each in zip(inners, sizes, _for_each(inners, "period", period), strict=True))
     return Smooth(tuple(margins), by, _DIRECTIONS.get(monotone or "", 0), k is None)
+
+
+def most_splines(table: Table) -> int:
+    """For a smooth left to choose. With as many as rows, it could pass through them all and find no noise."""
+    return row_count(table) * 4 // 5
 
 
 def te(

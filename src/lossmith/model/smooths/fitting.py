@@ -212,7 +212,7 @@ def _confined(setup: SmoothSetup, free: Mode) -> Mode:
     cone = Monotone(setup)
     if not cone.curves or np.array_equal(cone.entered(free.solution.point), free.solution.point):
         return free
-    posterior, solution, walls = confined(setup, free.posterior, free.solution.point)
+    posterior, solution, walls = confined(setup, free.posterior, free.solution.point, free.degrees)
     if not solution.succeeded:
         raise _failure(setup, solution)
     if free.solution.stop is Stop.BOUNDARY:

@@ -10,7 +10,7 @@ import scipy.special
 from lossmith.arrays import Array
 from lossmith.hypotheses.formulas.encoder import Encoder, Part, Product
 from lossmith.hypotheses.formulas.features import Factor
-from lossmith.hypotheses.smooths import Smooth
+from lossmith.hypotheses.smooths import Smooth, most_splines
 from lossmith.model.problem import encode
 from lossmith.model.smooths.setup import Piece, SmoothSetup
 from lossmith.solvers.curvature import Curvature
@@ -60,7 +60,7 @@ def grown(setup: SmoothSetup, point: Array, degrees: Array, is_pinched: bool) ->
         finer, slot = smooth.finer(problem.table, times), setup.hypothesis.used[k]
         if finer.size > _MOST[len(times)] or finer.size * len(pieces) > _MOST_IN_ALL:
             notes += [_note(problem.encoders[slot], smooth)] * bool(is_coarse)
-        elif finer.size > smooth.size:
+        elif smooth.size < finer.size <= most_splines(problem.table):
             encoders[slot], has_mean_grown = _replaced(encoders[slot], smooth, finer), has_mean_grown or not k
     return tuple(encoders), list(dict.fromkeys(notes))
 

@@ -64,10 +64,13 @@ def _parted(posterior: Posterior) -> Posterior:
     return dataclasses.replace(posterior, objective=objective)
 
 
-def confined(setup: SmoothSetup, posterior: Posterior, free: Array) -> tuple[Posterior, Solution, Array]:
+def confined(
+    setup: SmoothSetup, posterior: Posterior, free: Array, degrees: Array
+) -> tuple[Posterior, Solution, Array]:
     """The posterior, its mode among monotone curves, and the walls that hold that in.
 
     Where the constraint enlarges the scale, the priors on the mean weaken with the data, or they would flatten it.
+    The scale then allows for the freedom that the mean is left with, and not for its `degrees` at the `free` mode.
     """
     cone, is_scaled = Monotone(setup), np.zeros(len(free), dtype=bool)
     for piece in setup.pieces:
@@ -86,4 +89,8 @@ def confined(setup: SmoothSetup, posterior: Posterior, free: Array) -> tuple[Pos
             break
         posterior = dataclasses.replace(posterior, precision=posterior.precision * np.where(is_scaled, share, 1))
         before *= share
+    if solution.succeeded and posterior.tilt.any():
+        spent = posterior.degrees(point, walls)[setup.owners == 0].sum() / degrees[setup.owners == 0].sum()
+        posterior = dataclasses.replace(posterior, tilt=spent * posterior.tilt)
+        solution, walls = cone.minimise(posterior, point, 1e-6, _STEPS)
     return posterior, solution, walls

@@ -2,11 +2,13 @@
 
 python benchmarks/beyond_memory.py stream 10 100     millions of rows; each size is fitted in a process of its own
 python benchmarks/beyond_memory.py cluster 10        one worker, two workers, and dask-glm on the same two
+python benchmarks/beyond_memory.py cluster 30 --alone    rows enough that the work outweighs the scheduling
 
 The files take 85 MB for each million rows. They are made in a scratch folder, or kept in --folder.
 """
 
 import argparse
+import gc
 import itertools
 import json
 import pickle
@@ -99,6 +101,8 @@ def one_against_two(title, workers, sources):
 
     seconds = {1: [], 2: []}
     for count in (1, 2) * REPEATS:
+        fit = None  # or the workers would keep its rows too
+        gc.collect()
         with dask.annotate(workers=workers[:count]):
             taken, fit = timed(ls.fit, FORMULA, sources[count], "bernoulli")
         seconds[count].append(taken)
@@ -116,7 +120,10 @@ def cluster(folder, millions, peer):
     dask.config.set({"distributed.scheduler.work-stealing": False})  # which would make the shares uneven again
     source, passes = files(folder, millions), counted_passes(OnDask)
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(scheduler_port=0, **options) as local, distributed.Client(local) as client:
+    with (
+        distributed.LocalCluster(scheduler_port=0, memory_limit=0, **options) as local,
+        distributed.Client(local) as client,
+    ):
         workers = list(client.nthreads())
         one_against_two("reading the files", workers, dict.fromkeys((1, 2), ls.File(source, dask=True)))
         frames = {count: evenly_held(client, workers[:count], source) for count in (1, 2)}

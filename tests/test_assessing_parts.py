@@ -13,7 +13,7 @@ from lossmith.assess import validation
 from lossmith.tables.large.partitioned import Partitioned
 from lossmith.tables.large.partitions import Streamed
 from lossmith.tables.large.parts import joined, part_of
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 
 class Sent(Streamed):

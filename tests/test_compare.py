@@ -12,7 +12,7 @@ import lossmith as ls
 from lossmith.assess import validation
 from lossmith.assess.responses import read_response
 from lossmith.tables.folds import folds
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 PLAIN = {"sigma": "~ 1"}
 

@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lossmith as ls
 from lossmith.tables.files import delimited
 from lossmith.tables.files.wanted import named_in
-from lossmith.tables.table import as_frame, as_table
+from lossmith.tables.opening import as_table
+from lossmith.tables.table import as_frame
 
 FORMULA = "rent ~ area + district + listed + lift"
 

@@ -16,7 +16,7 @@ import lossmith as ls
 from lossmith.hypotheses.designs.products import Levels
 from lossmith.hypotheses.formulas.encoder import learn_encoder
 from lossmith.hypotheses.formulas.parsing import terms_of
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 random = np.random.default_rng(1)
 DATA = pd.DataFrame(

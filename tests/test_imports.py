@@ -14,8 +14,6 @@ LAYERS = (
 # Imports inside functions that close a cycle. This list may only shrink.
 BACKWARD = {
     ("algebra.loops", "algebra.emit"),
-    ("tables.table", "tables.large.cluster"),
-    ("tables.table", "tables.large.streams"),
 }
 PATHS = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path

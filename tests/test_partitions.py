@@ -22,7 +22,7 @@ from lossmith.tables.large import cluster as dask_parts
 from lossmith.tables.large import partitions
 from lossmith.tables.large.partitioned import Partitioned
 from lossmith.tables.large.parts import part_of
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Dropped|Left) .* rows")
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 import lossmith as ls
 from lossmith.assess.checks import findings, quantile_residuals
 from lossmith.assess.forecast import forecast
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 mpl.use("agg")
 

@@ -14,7 +14,7 @@ from lossmith.hypotheses.formulas.features import Plain
 from lossmith.hypotheses.smooths import Smooth
 from lossmith.hypotheses.splines import Margin
 from lossmith.model.problem import prepare
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 RANDOM = np.random.default_rng(1)
 ROWS = 600

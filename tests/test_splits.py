@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lossmith.assess.splits import split
 from lossmith.errors import InputError
 from lossmith.tables.folds import folds, holdout
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 WAYS = [{}, {"strata": "kind"}, {"strata": "size"}, {"group": "shop"}, {"group": "shop", "strata": "kind"}]
 

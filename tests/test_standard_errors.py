@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import lossmith as ls
 from lossmith.model.inference import clusters
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 smf = pytest.importorskip("statsmodels.formula.api")
 sm = pytest.importorskip("statsmodels.api")

@@ -161,7 +161,7 @@ case("doors: predict one row with text from pandas", 1)(functools.partial(predic
 def many_levels():
     from lossmith.hypotheses.formulas.encoder import learn_encoder
     from lossmith.hypotheses.formulas.parsing import terms_of
-    from lossmith.tables.table import as_table
+    from lossmith.tables.opening import as_table
 
     table = claims(1_000_000, ["town"], towns=5_000)[["town"]]
     effects = np.random.default_rng(0).normal(size=5_000)

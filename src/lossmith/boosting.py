@@ -14,7 +14,7 @@ from lossmith.model.flexible.derivatives import RowDerivatives, newton_terms, ro
 from lossmith.model.flexible.setup import set_up_flexible
 from lossmith.model.problem import prepare
 from lossmith.model.recipe import make_recipe
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 __all__ = ["Objective"]
 

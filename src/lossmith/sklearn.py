@@ -22,7 +22,8 @@ from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.distribution import Distribution
 from lossmith.model.recipe import given_name
 from lossmith.tables.columns import Labels, Level, as_matrix
-from lossmith.tables.table import Table, as_table
+from lossmith.tables.opening import as_table
+from lossmith.tables.table import Table
 
 require("sklearn", "sklearn", "lossmith.sklearn")
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from lossmith.errors import InputError, listed
 from lossmith.tables.columns import Matrix, as_matrix
-from lossmith.tables.table import Table, as_table
+from lossmith.tables.opening import as_table
+from lossmith.tables.table import Table
 
 
 def is_bare(values: Any) -> bool:

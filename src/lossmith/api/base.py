@@ -15,7 +15,8 @@ from lossmith.model.recipe import given_name
 from lossmith.tables.columns import Matrix
 from lossmith.tables.files.wanted import Wanted
 from lossmith.tables.large.partitioned import gathered
-from lossmith.tables.table import Table, as_table
+from lossmith.tables.opening import as_table
+from lossmith.tables.table import Table
 
 _HINTS = dict.fromkeys(("alpha", "confidence", "coverage", "levels"), " For a 95% interval, give level=0.95.")
 

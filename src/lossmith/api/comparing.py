@@ -18,7 +18,7 @@ from lossmith.errors import InputError, unknown, warn
 from lossmith.families.family import Family
 from lossmith.model.inference.propagation import checked_level
 from lossmith.tables.files.wanted import named_in
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

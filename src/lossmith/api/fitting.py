@@ -19,7 +19,7 @@ from lossmith.model.fitting import fit_model
 from lossmith.model.recipe import given_name, make_recipe
 from lossmith.model.storage.file import load_model
 from lossmith.tables.columns import as_matrix
-from lossmith.tables.table import table_for
+from lossmith.tables.opening import table_for
 
 
 def fit(formula: str, table: Any = None, family: str | Family = "gaussian", **options: Any) -> Fit:

@@ -23,7 +23,7 @@ from lossmith.model.problem import prepare
 from lossmith.model.recipe import make_recipe
 from lossmith.solvers.descent import Descent, Run, descend
 from lossmith.tables.files.wanted import named_in
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 
 def objective(formula: str, table: Any, family: str | Family = "gaussian", **options: Any) -> Objective:

@@ -14,7 +14,8 @@ from lossmith.arrays import Array
 from lossmith.tables.files.description import File
 from lossmith.tables.files.wanted import named_in
 from lossmith.tables.folds import holdout
-from lossmith.tables.table import Table, as_frame, as_table
+from lossmith.tables.opening import as_table
+from lossmith.tables.table import Table, as_frame
 
 
 def split(

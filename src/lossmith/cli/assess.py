@@ -37,7 +37,7 @@ def evaluate(
     """Score a saved model on rows that include the response."""
     require_outputs([report], model, file)
     from lossmith.model.reading import wanted_by
-    from lossmith.tables.table import as_table
+    from lossmith.tables.opening import as_table
 
     fitted = ls.load(model)
     table = as_table(reading.source(file), wanted_by(fitted.model, scored=True))
@@ -73,7 +73,7 @@ def compare(
 ) -> None:
     """Rank noise assumptions by their loss on held-out rows, and say which the data support."""
     require_outputs([save, report], file)
-    from lossmith.tables.table import table_for
+    from lossmith.tables.opening import table_for
 
     options = parameters.arguments() | curve.arguments() | given_only(penalty=penalised.chosen(), hypothesis=hypothesis)
     options |= given_only(folds=folds, group=group, time=time, seed=seed, level=level)

@@ -43,7 +43,7 @@ def fit(
     """Fit a model, and print the assumption, the loss that it implies and the coefficients."""
     require_outputs([save, report], file)
     from lossmith.model.inference.covariance import with_errors
-    from lossmith.tables.table import table_for
+    from lossmith.tables.opening import table_for
 
     family, options = noise.chosen(own), parameters.arguments() | curve.arguments()
     options |= given_only(link=noise.links(family), penalty=penalised.chosen(), solver=solving.chosen(), seed=seed)

@@ -37,7 +37,8 @@ from lossmith.tables.files.wanted import named_in
 from lossmith.tables.folds import holdout
 from lossmith.tables.large.partitioned import Partitioned
 from lossmith.tables.large.partitions import needs_memory
-from lossmith.tables.table import Table, as_table
+from lossmith.tables.opening import as_table
+from lossmith.tables.table import Table
 from lossmith.threads import thread_count
 
 # Distances from the optimum in standard errors: too small to mention, and too large for those errors to hold.

@@ -263,7 +263,8 @@ def text_labels(
 
     parts = over_spans(encoded, len(text), len(text) >= _THREADED_FROM_ROWS)
     levels = order or tuple(sorted({level for *_, met in parts for level in met if level is not None}))
-    index, codes = {level: code for code, level in enumerate(levels)}, np.empty(len(text), np.intp)
+    index: dict[str | None, int] = {level: code for code, level in enumerate(levels)}
+    codes = np.empty(len(text), np.intp)
     for span, indices, met in parts:
         filled = indices.cast(pa.int64()).fill_null(len(met)) if indices.null_count else indices
         np.array([*(index.get(level, -1) for level in met), -1]).take(filled.to_numpy(), out=codes[span], mode="clip")

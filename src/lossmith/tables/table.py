@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +13,6 @@ from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
 from lossmith.tables.columns import Column, Labels, Matrix, Numbers, as_column, as_series
 from lossmith.tables.disguises import disguised_numbers, identifier, not_numbers
-from lossmith.tables.files.description import File
-from lossmith.tables.files.wanted import Wanted, named_in
-
-_PATHS = str | File | os.PathLike
 
 
 class Table:
@@ -116,35 +111,22 @@ class Table:
         return gaps
 
 
-def table_for(source: Any, *arguments: object) -> Table:
-    """`as_table`, for a source that is used with these formulas and options."""
-    return as_table(source, named_in(*arguments) if isinstance(source, _PATHS) else None)
-
-
-def as_table(source: Any, wanted: Wanted | None = None) -> Table:
-    """A table from anything that `lossmith.fit` accepts as one. `wanted` helps in reading a file."""
+def in_memory(source: Any) -> Table:
+    """A table from a data frame of any library, a dict of columns, or records."""
     if isinstance(source, Table):
         return source
     if isinstance(source, dict | Mapping):
-        return _from_mapping(_repeated(source) if wanted and wanted.predictors else source)
+        return _from_mapping(source)
     if isinstance(source, pd.DataFrame):
         # Columns load on use, by when the caller may have sorted the original in place.
         source, given = source.copy(deep=False), source.columns.tolist()
         names = list(map(str, given))
         keys = dict(zip(names, given, strict=True))
         return Table(names, len(source), lambda name: source[keys[name]])
-    if is_dask_frame(source) or (isinstance(source, File) and source.dask):
-        from lossmith.tables.large.cluster import from_files, from_frame
-
-        return from_files(source, wanted or Wanted()) if isinstance(source, File) else from_frame(source)
-    if isinstance(source, _PATHS):
-        from lossmith.tables.large.streams import open_files
-
-        return open_files(source if isinstance(source, File) else File(source), wanted or Wanted())
     if isinstance(source, pd.Series) and source.index.inferred_type == "string":  # one row of a frame
-        return as_table(source.to_frame().T.infer_objects())
+        return in_memory(source.to_frame().T.infer_objects())
     if isinstance(source, list) and source and all(isinstance(row, Mapping) for row in source):
-        return as_table(pd.DataFrame(source))
+        return in_memory(pd.DataFrame(source))
     frame = nw.from_native(source, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
@@ -163,15 +145,6 @@ def is_dask_frame(source: Any) -> bool:
 def as_frame(table: Table) -> pd.DataFrame:
     """The table in pandas, each column in the type that it was read as."""
     return pd.DataFrame({name: as_series(table.column(name)) for name in table.names})
-
-
-def _repeated(columns: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """Among rows to predict, a single value stands for every row."""
-    single = {name: value for name, value in columns.items() if pd.api.types.is_scalar(value)}
-    if not single:
-        return columns
-    rows = next((len(as_column(str(name), values)) for name, values in columns.items() if name not in single), 1)
-    return {**columns, **{name: [value] * rows for name, value in single.items()}}
 
 
 def _from_mapping(source: Mapping[Any, Any]) -> Table:

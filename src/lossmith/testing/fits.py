@@ -20,7 +20,7 @@ from lossmith.model.fitted import Model
 from lossmith.model.fitting import fit_model
 from lossmith.model.recipe import make_recipe
 from lossmith.tables.batches import Batches
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 from lossmith.testing.examples import Typical, distribution_at, example_values, require
 from lossmith.testing.probability import CHANCE
 

@@ -20,7 +20,7 @@ from lossmith.model.reading import records_in
 from lossmith.model.storage.codec import Malformed
 from lossmith.model.summary import summarise
 from lossmith.tables.columns import Column, Matrix, Numbers
-from lossmith.tables.table import as_table
+from lossmith.tables.opening import as_table
 
 # A few bytes can describe any number of columns. Every level of a group effect counts as one.
 MAX_COLUMNS = 5_000_000

@@ -23,7 +23,7 @@ from lossmith.tables.large.partitions import Partitions, reported, through
 from lossmith.tables.large.parts import Part, part_of
 from lossmith.tables.large.pieces import Piece, pieces_of
 from lossmith.tables.large.streams import reader_of
-from lossmith.tables.table import as_table
+from lossmith.tables.table import in_memory
 from lossmith.threads import on_one_thread
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class _Bundle:
 
     def __init__(self, parts: dict[int, Any], source: _Bundle | None = None) -> None:
         shared = {_owner(array) for array in _arrays_in(source.parts, set())} if source else set()
-        self.parts = parts
+        self.parts: dict[int, Any] = parts
         self._bytes = sum(array.nbytes // (8 if _owner(array) in shared else 1) for array in _arrays_in(parts, set()))
 
     def __sizeof__(self) -> int:
@@ -128,7 +128,7 @@ def _neighbours(sources: Sequence[Any]) -> list[list[int]]:
     bundles = []
     for worker, numbers in held.items():
         size, cores = sum(sizes.get(futures[k].key, 0) for k in numbers), threads.get(worker, len(numbers))
-        count = min(cores * (1 + size // (cores * _BUNDLE_BYTES)), len(numbers))
+        count = min(cores * (1 + max(size, 0) // (cores * _BUNDLE_BYTES)), len(numbers))
         bundles += [numbers[k::count] for k in range(count)]
     return bundles
 
@@ -200,7 +200,7 @@ def _already_held(frame: Any) -> list[Any]:
 
 
 def _frame_part(names: Sequence[str], number: int, frame: Any) -> Part:
-    return part_of(as_table(frame), names, f"partition {number}")
+    return part_of(in_memory(frame), names, f"partition {number}")
 
 
 def from_files(file: File, wanted: Wanted) -> Partitioned:

@@ -16,7 +16,7 @@ from lossmith.tables.files.description import File
 from lossmith.tables.files.reader import Parquet, Reader
 from lossmith.tables.files.wanted import Wanted
 from lossmith.tables.large.streams import files_of
-from lossmith.tables.table import Table, as_table, is_dask_frame
+from lossmith.tables.table import Table, in_memory, is_dask_frame
 
 # For a cluster, a Parquet file is cut into runs of about this many rows.
 _RUN_ROWS = 1_000_000
@@ -67,7 +67,7 @@ def batches_of(piece: Any, wanted: Wanted, keep: Sequence[str] | None) -> Iterat
 
 
 def _from_memory(source: Any, keep: Sequence[str] | None) -> tuple[dict[str, Any], Table]:
-    table = as_table(source)
+    table = in_memory(source)
     for name in set(keep or ()).difference(table.names):
         raise unknown("column", name, table.names)
     try:

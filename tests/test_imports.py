@@ -11,10 +11,6 @@ LAYERS = (
     "errors loading arrays records threads extras writing "
     "algebra families kernels tables hypotheses solvers model assess api"
 )
-# Imports inside functions that close a cycle. This list may only shrink.
-BACKWARD = {
-    ("algebra.loops", "algebra.emit"),
-}
 PATHS = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in SOURCE.rglob("*.py")
@@ -77,5 +73,4 @@ def test_a_package_imports_only_from_those_before_it(imports):
 
 
 def test_no_modules_import_each_other(imports):
-    forward = {module: {name for name in used if (module, name) not in BACKWARD} for module, used in imports.items()}
-    assert set(graphlib.TopologicalSorter(forward).static_order()) == set(imports)
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)

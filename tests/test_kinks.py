@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import lossmith as ls
 from lossmith.families.family import declare, parameter
 from lossmith.model.kinks.corners import find_corners, rounded
-from lossmith.model.optimise import optimise, optimise_penalised, optimise_within
+from lossmith.model.optimise import optimise, optimise_within
 from lossmith.tables.batches import Batches
 
 
@@ -201,15 +201,6 @@ def test_a_profile_is_the_fit_with_an_offset(training):
     base = training.point * [1, 1, 0, 1] + [0, 0, 1, 0]
     found = optimise_within(training.setup.objective, base, np.eye(4)[:, [0, 1, 3]])
     assert_allclose(-found.value, ls.fit("y ~ x", table(5_001), "laplace", offset="u").log_likelihood, rtol=1e-13)
-
-
-def test_a_lasso_is_more_kinks():
-    rows = table(200)
-    training = ls.fit("y ~ x + u", rows, family="laplace", sigma=1.0).model.training
-    X = np.vstack([np.column_stack([np.ones(200), rows.x, rows.u]), np.diag([0, 5, 80])])
-    found = optimise_penalised(training.setup.objective, training.point, absolute=np.array([0.0, 5, 80]))
-    assert_allclose(found.point, linear_programme(X, np.append(rows.y, [0, 0, 0]), 0.5, np.ones(203)), atol=1e-9)
-    assert found.point[2] == 0
 
 
 @pytest.mark.parametrize("name", ["formula on sigma", "where", "dead zone", "power near 1"])

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import sympy
 
 from lossmith.algebra.expansion import expanded
-from lossmith.algebra.graph import Node, in_order
+from lossmith.algebra.graph import Node, Primitive, in_order, native
+from lossmith.algebra.loops import Loop, Order
 from lossmith.algebra.symbolic import lower
 from lossmith.arrays import Array
 from lossmith.errors import InputError
@@ -22,6 +26,11 @@ from lossmith.threads import chunks, over_spans
 
 # Temporaries of this many rows stay in cache.
 _CHUNK_ROWS = 8_192
+
+# Generated code names a loop by its number or, if it is compiled, by the key of its source.
+_RUNS: dict[int, Run] = {}
+_run_numbers = itertools.count()
+SOURCES: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -35,7 +44,7 @@ class Code:
 
 def emit(outputs: Sequence[Node], inputs: Mapping[Node, str], backend: str) -> Code:
     """Straight-line code for `outputs`: on arrays for "numpy", on one row for "numba"."""
-    outputs = expanded(outputs, backend)
+    outputs = expanded(outputs, backend, functools.partial(_looped, backend))
     names, lines, modules = dict(inputs), list[str](), {"numpy"}
     for node in in_order(outputs, done=inputs.__contains__):
         if node.op == "constant":
@@ -138,3 +147,104 @@ def evaluate_graphs(outputs: tuple[Node, ...], values: Mapping[Any, Any], out: A
     else:
         store(..., arrays)
     return results
+
+
+class Run:
+    """A loop together with the derivatives that are asked of it, for NumPy and for Numba."""
+
+    def __init__(self, loop: Loop, orders: tuple[Order, ...]) -> None:
+        self.loop, self.orders, self.number = loop, orders, next(_run_numbers)
+        self.states, self.results = loop.differentiated(orders)
+        self.inputs = [*loop.arguments, *(state.variable for state in self.states)]
+        _RUNS[self.number] = self
+
+    def call(self, backend: str, wanted: Node, args: Sequence[Node]) -> Node:
+        """The node for the tuple of results."""
+        if backend == "numba":
+            return native(backend, f"loop_maths.{self._compiled_name}")(wanted, *args)
+        return native(backend, f"{__name__}.run")(self.number, wanted, *args)
+
+    @cached_property
+    def _compiled_name(self) -> str:
+        names = {each: f"x{k}" for k, each in enumerate(self.inputs)}
+        listed = ", ".join(names[state.variable] for state in self.states)
+        failed = f"return {'numpy.nan, ' * len(self.results)}"
+
+        def block(outputs: Sequence[Node], last: str, depth: int) -> list[str]:
+            code = emit(outputs, names, "numba")
+            return ["    " * depth + line for line in (*code.lines, last.format(", ".join(code.results)))]
+
+        lines = [
+            f"def loop(wanted, {', '.join(names[each] for each in self.loop.arguments)}):",
+            f"    if not wanted: {failed}",
+            *block([state.start for state in self.states], listed + ", = {},", 1),
+            f"    for _ in range({self.loop.turns}):",
+            *block([self.loop.go_on], "if not {}:", 2),
+            *block(self.results, "return {},", 3),
+            *block([state.step for state in self.states], listed + ", = {},", 2),
+            f"    {failed}",
+        ]
+        # The name goes into the kernel's source, and so into the key under which that is cached.
+        source = "\n".join(lines)
+        name = f"loop_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
+        SOURCES[name] = source
+        return name
+
+    @cached_property
+    def _functions(self) -> list[Callable[..., tuple[Any, ...]]]:
+        parts = ([self.loop.go_on], [state.step for state in self.states], self.results)
+        start = numpy_function([state.start for state in self.states], self.loop.arguments)
+        return [start, *(numpy_function(part, self.inputs) for part in parts)]
+
+    def on_arrays(self, wanted: Any, args: Sequence[Any]) -> Any:
+        """Rows leave the arrays as they finish. A value that is the same in all rows stays one number."""
+        start, go_on, step, finish = self._functions
+        shape = np.broadcast(wanted, *args).shape
+        chosen = np.flatnonzero(np.broadcast_to(wanted, shape))
+        results = np.full((len(self.results), math.prod(shape)), np.nan)
+        if not len(chosen):
+            return results.reshape(len(results), *shape)
+        every = [np.ravel(a)[0] if np.size(a) == 1 else np.broadcast_to(a, shape).take(chosen) for a in args]
+        if (found := self.loop.shortcut(*every)).keys() >= set(self.orders):
+            for line, order in zip(results, self.orders, strict=True):
+                line[chosen] = found[order]
+            return results.reshape(len(results), *shape)
+        given, rows, last = every, np.arange(len(chosen)), np.full((len(self.states), len(chosen)), np.nan)
+        states = list(map(np.float64, start(*given)))
+        for _ in range(self.loop.turns):
+            (going,) = go_on(*given, *states)
+            if np.count_nonzero(going) < np.size(going):
+                going = np.broadcast_to(going, len(rows))
+                kept, done = np.flatnonzero(going), np.flatnonzero(~going)
+                finished, rows = rows.take(done), rows.take(kept)
+                for line, values in zip(last, _of_rows(states, done), strict=True):
+                    line[finished] = values
+                if not len(rows):
+                    break
+                given, states = _of_rows(given, kept), _of_rows(states, kept)
+            states = list(step(*given, *states))
+        for line, values in zip(results, finish(*every, *last), strict=True):
+            line[chosen] = values
+        results[:, chosen[rows]] = np.nan
+        return results.reshape(len(results), *shape)
+
+
+def _of_rows(values: Sequence[Any], chosen: Any) -> list[Any]:
+    return [each.take(chosen) if getattr(each, "ndim", 0) else each for each in values]
+
+
+def run(number: float, wanted: Any, *args: Any) -> Any:
+    return _RUNS[int(number)].on_arrays(wanted, args)
+
+
+def item(results: Any, position: float) -> Any:
+    return results[int(position)]
+
+
+_ITEM = Primitive("_item", 2, None, None, {"numpy": f"{__name__}.item", "numba": "loop_maths.item"}, None)
+_run_of = functools.cache(Run)
+
+
+def _looped(backend: str, loop: Loop, orders: tuple[Order, ...], wanted: Node, args: Sequence[Node]) -> list[Node]:
+    results = _run_of(loop, orders).call(backend, wanted, args)
+    return [_ITEM(results, position) for position in range(len(orders))]

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 
-from lossmith.algebra.graph import ON_ARRAYS, Node, in_order, native, node
-from lossmith.algebra.loops import with_loops_run
+from lossmith.algebra.graph import ON_ARRAYS, ONE, ZERO, Node, equal, in_order, native, node, where
+from lossmith.algebra.loops import Loop, Order
+
+# Conditions and the values that they must have.
+Branch = frozenset[tuple[Node, bool]]
+# From a loop, some derivatives of it, the rows that want them and its arguments, to a node for each derivative.
+Runner = Callable[[Loop, tuple[Order, ...], Node, Sequence[Node]], list[Node]]
 
 
-def expanded(outputs: Sequence[Node], backend: str) -> list[Node]:
+def expanded(outputs: Sequence[Node], backend: str, run: Runner) -> list[Node]:
     """The same outputs, calling only primitives that `backend` has natively."""
     new: dict[Node, Node] = {}
 
@@ -22,8 +29,8 @@ def expanded(outputs: Sequence[Node], backend: str) -> list[Node]:
         return [new[root] for root in roots]
 
     outputs = rewrite(outputs)
-    if backend in ("numpy", "numba") and any(each.op == "call" and each.label.loop for each in new):
-        outputs = with_loops_run(outputs, backend)
+    if any(each.op == "call" and each.label.loop for each in new):
+        outputs = _with_loops_run(outputs, run)
     return _for_numpy(outputs) if backend == "numpy" else outputs
 
 
@@ -43,3 +50,56 @@ def _choice(condition: Node, then: Node, otherwise: Node) -> Node:
     if condition.op == "<" and then.op == "constant" and set(condition.args) == {then, otherwise}:
         return native("numpy", "numpy.maximum" if condition.args[1] is then else "numpy.minimum")(otherwise, then)
     return native("numpy", f"{ON_ARRAYS}.where")(native("numpy", f"{ON_ARRAYS}.polled")(condition), then, otherwise)
+
+
+def _with_loops_run(outputs: Sequence[Node], run: Runner) -> list[Node]:
+    """The same outputs, with all calls of one loop on the same arguments made into one native call."""
+    looped: dict[Node, None] = {}  # the calls of loops and whatever depends on them, arguments first
+    for current in in_order(outputs):
+        if (current.op == "call" and current.label.loop) or any(arg in looped for arg in current.args):
+            looped[current] = None
+    branches = _branches(outputs, looped)
+    groups: dict[tuple[Loop, tuple[Node, ...]], list[Node]] = {}
+    for current in looped:
+        if current.op == "call" and current.label.loop:
+            groups.setdefault((current.label.loop[0], current.args), []).append(current)
+    new: dict[Node, Node] = {}
+    for current in looped:
+        args = [new.get(arg, arg) for arg in current.args]
+        if current.op == "call" and current.label.loop:
+            loop, order = current.label.loop
+            group = groups[loop, current.args]
+            orders = tuple(sorted(call.label.loop[1] for call in group))
+            wanted = _any_of(_widest([b for call in group for b in branches[call]]), outputs)
+            new[current] = run(loop, orders, wanted, args)[orders.index(order)]
+        else:
+            new[current] = node(current.op, *args, label=current.label)
+    return [new.get(output, output) for output in outputs]
+
+
+def _branches(outputs: Sequence[Node], looped: dict[Node, None]) -> dict[Node, list[Branch]]:
+    """For each of `looped`, the branches of `where` in which its value is used."""
+    branches: dict[Node, list[Branch]] = {output: [frozenset()] for output in outputs}
+    for current in reversed(looped):
+        branches[current] = _widest(branches[current])
+        chooses = current.op == "where" and current.args[0] not in looped
+        for position, arg in enumerate(current.args):
+            further = {(current.args[0], position == 1)} if chooses else set()
+            branches.setdefault(arg, []).extend(branch | further for branch in branches[current])
+    return branches
+
+
+def _widest(branches: list[Branch]) -> list[Branch]:
+    return [b for b in dict.fromkeys(branches) if not any(other < b for other in set(branches))]
+
+
+def _any_of(branches: list[Branch], outputs: Sequence[Node]) -> Node:
+    # A fixed order keeps the source, and so its place in the cache, the same from one process to the next.
+    place = {each: k for k, each in enumerate(in_order(outputs))}
+    always = equal(ZERO, ZERO)
+
+    def all_of(branch: Branch) -> Node:
+        ordered = sorted(branch, key=lambda pair: (place[pair[0]], pair[1]))
+        return functools.reduce(operator.and_, (c if v else equal(where(c, ONE, ZERO), 0) for c, v in ordered), always)
+
+    return functools.reduce(operator.or_, map(all_of, branches))

@@ -9,7 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from lossmith.algebra.loops import SOURCES
+from lossmith.algebra.emit import SOURCES
 from lossmith.kernels import vector_maths
 
 _compiled = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **vector_maths.OPTIONS)

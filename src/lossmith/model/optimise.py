@@ -74,17 +74,6 @@ def optimise_within(objective: LikelihoodObjective, base: Array, directions: Arr
     return dataclasses.replace(found, point=view.whole(found.point), step=view.whole_step(found.step))
 
 
-def optimise_penalised(
-    objective: LikelihoodObjective, start: Array, quadratic: Array | None = None, absolute: Array | None = None
-) -> Solution:
-    """Minimise the objective plus b' `quadratic` b / 2 plus `absolute`' |b|. The values include the penalty."""
-    found = _in_view(objective, View(quadratic=quadratic, absolute=absolute), start)
-    if absolute is None:
-        return found
-    is_zero = (absolute > 0) & (absolute * np.abs(found.point) <= newton.rounding(objective, found.value))
-    return dataclasses.replace(found, point=np.where(is_zero, 0, found.point))
-
-
 def _has_sunk(objective: LikelihoodObjective, start: Array, solution: Solution) -> bool:
     """Whether the scale of some rows has run so far towards zero that rounding hides the others from the solver."""
     is_blind = solution.stop is Stop.CONVERGED and solution.curvature is not None and not solution.curvature.is_definite
@@ -110,16 +99,13 @@ def with_curvature(objective: LikelihoodObjective, found: Solution, pilot: Likel
 
 
 def _from_zero(objective: LikelihoodObjective, view: View) -> Solution:
-    return _in_view(objective, view, np.zeros(cast(Array, view.directions).shape[1]))
-
-
-def _in_view(objective: LikelihoodObjective, view: View, start: Array) -> Solution:
     """With kinks the solution has no curvature."""
+    start = np.zeros(cast(Array, view.directions).shape[1])
     corners, tolerance = find_corners(objective, view.whole(start)), _tolerance(objective)
     if not len(start):
         value = Viewed(objective, view).evaluate(start, 0).value
         return Solution(start, value, Stop.CONVERGED if np.isfinite(value) else Stop.BAD_START, (value,), start)
-    if not corners.switches and view.absolute is None:
+    if not corners.switches:
         return newton.minimise(Viewed(objective, view), start, tolerance=tolerance)
     return dataclasses.replace(kink_fitting.minimise(objective, corners, view, start, tolerance), curvature=None)
 

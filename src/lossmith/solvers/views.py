@@ -1,4 +1,4 @@
-"""An objective as seen along some directions, or with a penalty added."""
+"""An objective as seen along some directions."""
 
 from __future__ import annotations
 
@@ -16,15 +16,13 @@ from lossmith.solvers.objective import Evaluation, Objective
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """From u to the coefficients b = `base` + `directions` u, adding u' `quadratic` u / 2 and `absolute`' |u|.
+    """From u to the coefficients b = `base` + `directions` u.
 
     With `lower` and `upper`, a search that would gain by going to a bound on b ends in `Blocked`.
     """
 
     base: Array | None = None
     directions: Array | None = None
-    quadratic: Array | None = None
-    absolute: Array | None = None
     lower: Array | None = None
     upper: Array | None = None
 
@@ -34,17 +32,11 @@ class View:
     def whole_step(self, step: Array) -> Array:
         return step if self.directions is None else self.directions @ step
 
-    def gradient(self, point: Array, gradient: Array) -> Array:
-        gradient = gradient if self.directions is None else gradient @ self.directions
-        return gradient if self.quadratic is None else gradient + self.quadratic @ point
+    def gradient(self, gradient: Array) -> Array:
+        return gradient if self.directions is None else gradient @ self.directions
 
     def hessian(self, hessian: Array) -> Array:
-        hessian = hessian if self.directions is None else self.directions.T @ hessian @ self.directions
-        return hessian if self.quadratic is None else hessian + self.quadratic
-
-    def penalty(self, point: Array) -> float:
-        squares = 0 if self.quadratic is None else point @ self.quadratic @ point / 2
-        return float(squares + (0 if self.absolute is None else self.absolute @ np.abs(point)))
+        return hessian if self.directions is None else self.directions.T @ hessian @ self.directions
 
 
 class Blocked(Exception):
@@ -55,7 +47,7 @@ class Blocked(Exception):
 
 
 class Viewed:
-    """The objective in a view's terms. Its derivatives leave out the absolute values, which are kinks."""
+    """The objective in a view's terms."""
 
     def __init__(self, objective: Objective, view: View) -> None:
         self.objective, self.view = objective, view
@@ -74,9 +66,9 @@ class Viewed:
         found = self.objective.evaluate(whole, order)
         if found.value < (math.inf if self._lowest is None else self._lowest[0]):
             self._lowest = found.value, whole
-        gradient = view.gradient(point, found.gradient) if order >= 1 else found.gradient
+        gradient = view.gradient(found.gradient) if order >= 1 else found.gradient
         hessian = view.hessian(found.hessian) if order >= 2 else found.hessian
-        return Evaluation(found.value + view.penalty(point), gradient, hessian)
+        return Evaluation(found.value, gradient, hessian)
 
     def _try_bound(self, outside: Array, clipped: Array) -> None:
         """Look where the way from the lowest point so far to `outside` first meets a bound."""
@@ -108,13 +100,7 @@ class _ViewedNeighbourhood:
     def pieces(self, point: Array, last: Minimum | None) -> Pieces:
         view = self.view
         inner = self.inner.pieces(view.whole(point), last)
-        offsets, slopes = inner.offsets, inner.slopes
-        is_sparse = scipy.sparse.issparse(slopes)
+        slopes, is_sparse = inner.slopes, scipy.sparse.issparse(inner.slopes)
         if view.directions is not None:
             slopes = slopes @ (scipy.sparse.csr_array(view.directions) if is_sparse else view.directions)
-        if view.absolute is not None:
-            added = np.diag(view.absolute)[view.absolute > 0]
-            offsets = np.concatenate([offsets, added @ point])
-            stacked = [slopes, scipy.sparse.csr_array(added) if is_sparse else added]
-            slopes = scipy.sparse.vstack(stacked, format="csr") if is_sparse else np.vstack(stacked)
-        return Pieces(view.gradient(point, inner.gradient), view.hessian(inner.hessian), offsets, slopes, inner.typical)
+        return Pieces(view.gradient(inner.gradient), view.hessian(inner.hessian), inner.offsets, slopes, inner.typical)

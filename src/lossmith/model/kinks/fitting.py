@@ -33,7 +33,7 @@ def minimise(
     pilot: LikelihoodObjective | None = None,
 ) -> Solution:
     """The minimum in a view's terms. The solution's curvature, if any, is not that of the loss."""
-    is_plain = all(part is None for part in vars(view).values())
+    is_plain = view.directions is None
     if is_plain and (solution := pinball.minimise(objective, start, pilot or objective)):
         return solution
     if corners.cusps:
@@ -117,7 +117,7 @@ def _through_cusps(
         softer = with_widths(objective, cusps, widths)
         viewed, guess = Viewed(softer, view), point + _NARROWING * (point - before)
         guess = guess if viewed.evaluate(guess, 0).value < viewed.evaluate(point, 0).value else point
-        if others or view.absolute is not None:
+        if others:
             found = minimise(softer, Corners(others), view, guess, tolerance)
         else:
             found = newton.minimise(viewed, guess, tolerance=tolerance)

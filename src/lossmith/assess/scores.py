@@ -16,6 +16,7 @@ from lossmith.arrays import Array
 from lossmith.assess.forecast import CLASS_SUPPORTS, Forecast
 from lossmith.assess.forecasts import Forecasts
 from lossmith.model.inference.propagation import checked_level
+from lossmith.threads import single_threaded_blas
 
 _NAMES = ("nll", "std_error", "crps", "coverage", "rmse", "mae", "accuracy")
 
@@ -105,7 +106,8 @@ class Scores:
 
 
 def _weighed(figures: Callable[[Forecast], Any], forecast: Forecast) -> Array:
-    return np.append(forecast.weights.sum(), figures(forecast))
+    with single_threaded_blas():  # waking its threads takes longer than a weighted sum does
+        return np.append(forecast.weights.sum(), figures(forecast))
 
 
 def _loss_moments(forecast: Forecast) -> tuple[float, ...]:

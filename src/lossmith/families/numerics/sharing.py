@@ -12,6 +12,7 @@ from lossmith.arrays import Array
 from lossmith.families.numerics.continuous import Axis
 from lossmith.families.numerics.interpolation import along_line, over_plane
 from lossmith.families.numerics.members import Members
+from lossmith.threads import single_threaded_blas
 
 # From members and one argument for all rows or for each: a value for each.
 Law = Callable[[Members, Array], Array]
@@ -37,6 +38,7 @@ def tabulated(law: Law, members: Members, argument: Array, axis: Axis, signed: b
     return completed(_interpolated(law, members, argument, axis, _OF_FORMS, signed), law, members, argument)
 
 
+@single_threaded_blas()
 def integrated(law: Law, members: Members, argument: Array, axis: Axis | None = None, signed: bool = False) -> Array:
     """A law that takes an integral or a sum. Given the `axis` of its argument, it takes a line of those too."""
     *values, argument = map(_collapsed, (*members.values, argument))

@@ -41,13 +41,7 @@ class RowLoss:
     def sums(self, point: Array, order: int, batch: Batch) -> tuple[float, Array, Array]:
         """The loss of a batch, and its gradient and Hessian in the coefficients as far as `order` asks."""
         kernel = self.kernel(batch, order)
-
-        if (
-            self.compiled
-            and type(self.hypothesis) is Linear
-            and not self.hypothesis.is_sparse
-            and are_fusable(batch.designs)
-        ):
+        if self.compiled and self._is_plain and are_fusable(batch.designs):
             return functools.reduce(add, over_spans(functools.partial(self._fused, kernel, point, batch), batch.rows))
 
         def over(span: slice) -> tuple[float, Array, Array]:
@@ -90,11 +84,9 @@ class RowLoss:
 
     def passes(self, batches: Batches[Batch], order: int) -> Callable[[Array], tuple[float, Array, Array]]:
         """The function from coefficients to the `sums` over all batches."""
-        batch, is_plain = (
-            batches.first,
-            type(self) is RowLoss and type(self.hypothesis) is Linear and not self.hypothesis.is_sparse,
-        )
-        if is_plain and 0 < batch.rows == batches.rows and not self.compiled and all(d.is_small for d in batch.designs):
+        batch = batches.first
+        is_small = 0 < batch.rows == batches.rows and all(design.is_small for design in batch.designs)
+        if is_small and self._is_plain and not self.compiled:
             return CompactPass(self.kernel(batch, order), self.hypothesis, self.held, self.likelihood.capped, batch)
         return lambda point: batches.total(functools.partial(self.sums, point, order))
 
@@ -145,6 +137,11 @@ class RowLoss:
                     line.clip(-LARGEST_LOG, LARGEST_LOG, out=line)
             kernel.run(sheet, count)
             yield rows, sheet
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the sums are just those of one kernel over linear predictors, in dense matrices."""
+        return type(self) is RowLoss and type(self.hypothesis) is Linear and not self.hypothesis.is_sparse
 
     def _constant(self, batch: Batch) -> tuple[bool, ...]:
         free = self.hypothesis.constant(batch.designs)

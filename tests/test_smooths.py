@@ -443,3 +443,9 @@ def test_a_column_that_enters_by_a_curve_points_to_it():
         fit.coefficients["mu"]["x"]
     with pytest.raises(ls.InputError, match="Did you mean 'Intercept'"):
         pickle.loads(pickle.dumps(fit.std_errors()))["mu"]["intercept"]
+
+
+def test_a_curve_that_grows_follows_a_sparse_tail(rng):
+    x = rng.gamma(3, size=20_000)
+    fit, tail = ls.fit("y ~ s(x)", {"x": x, "y": rng.normal(np.sin(x), 0.3)}), np.linspace(8, 12, 50)
+    assert np.abs(fit.predict({"x": tail}) - np.sin(tail)).max() < 0.15

@@ -22,6 +22,8 @@ from lossmith.tables.table import Table
 
 MAX_SPLINES = 1_000
 _SPLINES, _TENSOR_SPLINES = 20, 8
+# A smooth that grows gives a sparse tail more than its share of knots, which would otherwise be the last to get any.
+_EVENING, _MOST_CLAIM = 0.5, 30
 _DIRECTIONS = {"increasing": 1, "decreasing": -1}
 
 
@@ -90,7 +92,7 @@ class Smooth(Penalised):
     def finer(self, table: Table, times: Array) -> Smooth:
         """This smooth with so many times the splines in each margin, or as many as the values allow."""
         margins = (
-            _margin(table, m.inner, round(growth * m.size), m.knots[-1] - m.knots[0] if m.cyclic else None)
+            _margin(table, m.inner, round(growth * m.size), m.knots[-1] - m.knots[0] if m.cyclic else None, _EVENING)
             for m, growth in zip(self.margins, times.tolist(), strict=True)
         )
         return Smooth(tuple(margins), self.by, self.direction, self.grows)
@@ -194,7 +196,8 @@ def _for_each(inners: list[Scalar], option: str, value: Any) -> list[Any]:
     return values
 
 
-def _margin(table: Table, x: Scalar, size: int, period: float | None) -> Margin:
+def _margin(table: Table, x: Scalar, size: int, period: float | None, evening: float = 0) -> Margin:
+    """Each gap between values claims knots by its width to the power `evening`."""
     distinct = distinct_values(table, x)
     if len(distinct) < 3:
         raise InputError(
@@ -207,8 +210,12 @@ def _margin(table: Table, x: Scalar, size: int, period: float | None) -> Margin:
         count = max(min(size, len(distinct)), ORDER)
         return Margin(x, tuple(np.linspace(distinct[0], distinct[0] + period, count + 1).tolist()), True)
     # Knots follow the values, so that a long tail or an outlier does not take them from where the rows are.
-    places = np.linspace(0, len(distinct) - 1, min(size - 2, len(distinct))).round().astype(np.intp)
-    knots = distinct[places]
+    places = np.linspace(0, len(distinct) - 1, min(size - 2, len(distinct)))
+    if evening and size - 2 < len(distinct):
+        claims = np.diff(distinct) ** evening
+        claimed = np.r_[0, np.minimum(claims, _MOST_CLAIM * np.median(claims)).cumsum()]
+        places = np.interp(np.linspace(0, claimed[-1], len(places)), claimed, np.arange(len(distinct)))
+    knots = distinct[places.round().astype(np.intp)]
     # Values that differ by rounding alone, as 0.3 and 0.1 + 0.2 do, are one knot.
     knots = knots[np.r_[True, np.diff(knots) > 1e-7 * np.diff(knots).mean()]]
     return Margin(x, (*knots[:-1].tolist(), float(distinct[-1])))

@@ -305,3 +305,10 @@ def test_any_text_gives_a_table_or_our_own_error(tmp_path_factory, pieces):
     with contextlib.suppress(ls.InputError), warnings.catch_warnings(action="ignore", category=ls.LossmithWarning):
         table = as_table(path, named_in("x ~ z"))
         assert all(len(table.column(name)) == table.rows for name in table.names)
+
+
+@pytest.mark.parametrize("negative", ["({})", "{}-"])
+def test_an_accountants_negatives_are_refused_with_their_remedy(negative, tmp_path):
+    (tmp_path / "flats.csv").write_text(spelled(area=lambda v: negative.format(v) if v < 90 else v), encoding="utf-8")
+    with pytest.raises(ls.InputError, match="with a minus before it"):
+        ls.fit(FORMULA, tmp_path / "flats.csv")

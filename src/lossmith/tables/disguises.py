@@ -42,9 +42,11 @@ def disguised_numbers(name: str, column: Labels, describe_row: Callable[[int], s
         same = np.array([bool(match and match.groups() == unit) for match in matches])
         varied = distinct > _MANY or (distinct > 2 and 2 * distinct > len(column))
         if varied and unit[1] != "th" and _mostly(same | plain, column.counts):
+            is_negative = unit in (("(", ")"), ("", "-"))  # as accountants write them
+            remedy = "Write a negative number with a minus before it" if is_negative else "Remove the unit"
             return (
                 f"Column {name!r} should hold numbers, but has text beside them, as in "
-                f"{first_of(same, column, describe_row)}. Remove the unit, or convert the column to numbers."
+                f"{first_of(same, column, describe_row)}. {remedy}, or convert the column to numbers."
             )
     return None
 

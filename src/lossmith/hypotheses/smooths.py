@@ -19,11 +19,13 @@ from lossmith.hypotheses.formulas.summaries import distinct_values, levels_prese
 from lossmith.hypotheses.splines import ORDER, Margin
 from lossmith.records import record
 from lossmith.tables.table import Table
+from lossmith.threads import chunks
 
 MAX_SPLINES = 1_000
 _SPLINES, _TENSOR_SPLINES = 20, 8
 # A smooth that grows gives a sparse tail more than its share of knots, which would otherwise be the last to get any.
 _EVENING, _MOST_CLAIM = 0.5, 30
+_CHUNK_ROWS = 4_096
 _DIRECTIONS = {"increasing": 1, "decreasing": -1}
 
 
@@ -74,11 +76,14 @@ class Smooth(Penalised):
         return banded(*self._bands(values), self.size)
 
     def _bands(self, values: Sequence[Array]) -> tuple[Array, Array]:
-        places, heights = self.margins[0].bands(values[0])
-        for margin, x in zip(self.margins[1:], values[1:], strict=True):
-            more_places, more_heights = margin.bands(x)
-            places = (margin.size * places[:, :, None] + more_places[:, None]).reshape(len(x), ORDER**2)
-            heights = (heights[:, :, None] * more_heights[:, None]).reshape(len(x), ORDER**2)
+        if len(self.margins) == 1:
+            return self.margins[0].bands(values[0])
+        first, second = self.margins
+        places, heights = np.empty((len(values[0]), ORDER**2), np.int32), np.empty((len(values[0]), ORDER**2))
+        for rows in chunks(slice(0, len(places)), _CHUNK_ROWS):
+            (down, ours), (across, theirs) = first.bands(values[0][rows]), second.bands(values[1][rows])
+            np.add(second.size * down.repeat(ORDER, axis=1), np.tile(across, ORDER), out=places[rows])
+            np.multiply(ours.repeat(ORDER, axis=1), np.tile(theirs, ORDER), out=heights[rows])
         return places, heights
 
     @property

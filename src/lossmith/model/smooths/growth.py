@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import scipy.special
 
 from lossmith.arrays import Array
+from lossmith.hypotheses.designs.design import Design, normal_equations
 from lossmith.hypotheses.formulas.encoder import Encoder, Part, Product
 from lossmith.hypotheses.formulas.features import Factor
 from lossmith.hypotheses.smooths import Smooth, most_splines
@@ -50,7 +52,7 @@ def grown(setup: SmoothSetup, point: Array, degrees: Array, is_pinched: bool) ->
             sum(degrees[piece.mixed].sum() for piece in pieces),
         )
         is_coarse = times.max() > 1 and _explains(
-            smooth.finer(table, times), table, scores[k], own, degrees[setup.owners == k].sum()
+            smooth.finer(table, times), table, scores[k], own, degrees[setup.owners == k].sum(), setup.layout.compiled
         )
         if not is_coarse:
             times = np.full(len(times), 2 ** (1 / len(times)))
@@ -91,12 +93,15 @@ def _scores(setup: SmoothSetup, point: Array, is_close: bool) -> tuple[Table, di
     return table, objective.raw.loss.by_row(raw, 2, batch)[1]
 
 
-def _explains(finer: Smooth, table: Table, scores: Array, own: float, in_all: float) -> bool:
+def _explains(finer: Smooth, table: Table, scores: Array, own: float, in_all: float, compiled: bool) -> bool:
     """The F test of the scores' regression on finer splines, after `own` of `in_all` degrees have been spent."""
     if finer.size * len(finer.curves("")) > 2 * _MOST_IN_ALL:
         return False
     splines, scores = finer.matrix(table), scores / (np.abs(scores).max() or 1)
-    gram, sums = (splines.T @ splines).toarray(), scores @ splines
+    design = Design((splines,), np.arange(splines.shape[1]), table.rows)
+    _, sums, gram = cast(
+        tuple[float, Array, Array], normal_equations(design, None, scores, None, gram=True, compiled=compiled)
+    )
     new = np.count_nonzero(gram.diagonal()) - own
     explained = sums @ Curvature(gram + np.diag(1e-9 * gram.diagonal() + (gram.diagonal() == 0))).solve(sums)
     left, spare = max(scores @ scores - explained, 1e-12), len(scores) - new - in_all

@@ -233,9 +233,8 @@ def set_up_smooths(problem: Problem) -> SmoothSetup:
         spans = (slice(at + run * groups, at + (run + 1) * groups) for at in (hypothesis.shared, mixed))
         pieces.append(Piece(k, part.label, part.feature, columns, next(spans), next(spans), np.ones((1, groups))))
     mixing = scipy.linalg.block_diag(*blocks)
-    objective = Mixed(
-        by_squares(raw) or unblurred(raw), mixing if len(mixing) < 200 else scipy.sparse.csr_array(mixing)
-    )
+    is_sparse = len(mixing) >= 200 and 20 * np.count_nonzero(mixing) < mixing.size
+    objective = Mixed(by_squares(raw) or unblurred(raw), scipy.sparse.csr_array(mixing) if is_sparse else mixing)
     whole = Setup(problem, bases, raw, raw, np.zeros(raw.size), plain.notes)
     return SmoothSetup(plain, whole, objective, tuple(pieces), np.array(places, np.intp), layout)
 

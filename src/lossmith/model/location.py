@@ -81,7 +81,8 @@ def _joint_gaussian_fit(setup: Setup, family: MultivariateGaussian) -> Model | N
     is_usual = setup.problem.likelihood.link_names == tuple(p.link for p in family.parameters) and None not in slots
     if not (is_usual and batch.offset is None and len(set(slots[:count])) == 1):
         return None
-    if not all(batch.designs[slot].is_constant and batch.designs[slot].size == 1 for slot in slots[count:]):
+    others = [batch.designs[slot] for k, slot in setup.hypothesis.used.items() if k >= count]
+    if not all(design.is_constant and design.size == 1 for design in others):
         return None
     if (found := least_squares.regress_jointly(objective, setup.hypothesis.used[0], lambda b: b.data)) is None:
         return None

@@ -72,10 +72,10 @@ class Rows:
 
     @cached_property
     def without_atoms(self) -> Rows:
-        at_atom = sum(self.data[0] == atom for atom in self.family.atoms)
-        return (
-            self.take(at_atom == 0) if self.family.atoms and 0 < np.count_nonzero(at_atom) < len(self.data[0]) else self
-        )
+        if not self.family.atoms:
+            return self
+        at_atom = np.any([self.data[0] == atom for atom in self.family.atoms], axis=0)
+        return self.take(~at_atom) if 0 < np.count_nonzero(at_atom) < len(at_atom) else self
 
     @cached_property
     def mean(self) -> float:

@@ -94,8 +94,12 @@ def _by_likelihood_alone(problem: Problem) -> Model:
     if isinstance(settled, Model):
         return settled
     start = start_values(settled.pilot)
-    solution = with_runaways(settled, optimise(settled.objective, start, settled.pilot))
-    return model_at(settled, start, solution)
+    solution = optimise(settled.objective, start, settled.pilot)
+    if not solution.succeeded and settled.pilot is not settled.objective:
+        # A start that suits the sample can be absurd for a far row that it missed.
+        start = start_values(settled.objective)
+        solution = optimise(settled.objective, start)
+    return model_at(settled, start, with_runaways(settled, solution))
 
 
 def _refuse_constant_response(problem: Problem) -> None:

@@ -212,8 +212,11 @@ class Model:
         searched = [name for name, option in self._needed.items() if option or not (name in telltale and name in table)]
         if not telltale or self._without_gaps(table, searched) is not None:
             return None
-        with np.errstate(all="ignore"):
-            free = self.predictors.predict(table)
+        try:
+            with np.errstate(all="ignore"):
+                free = self.predictors.predict(table)
+        except InputError:  # perhaps in a row with a gap, whose other values do not matter
+            return None
         return free if all(np.count_nonzero(np.isfinite(each)) == each.size for each in free.values()) else None
 
     def predictor_values(self, table: Table) -> list[Array]:

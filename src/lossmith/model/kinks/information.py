@@ -42,7 +42,8 @@ def sandwich_parts(
     """H, the smoothed Hessian of the summed loss, and J, the sum of the outer products of the rows' gradients."""
     switches = find_corners(objective, point).switches if switches is None else switches
     with np.errstate(all="ignore"):
-        moving = sorted({k for switch in switches for k in switch.moving})
+        spans = objective.loss.hypothesis.spans
+        moving = sorted({k for switch in switches for k in switch.moving if spans[k].stop > spans[k].start})
         windows = [_choose_window(objective, pilot or objective, point, tuple(switches), k) for k in moving]
     work = functools.partial(_sums, windows)
     return objective.batches.total(functools.partial(over_pieces, objective.loss, point, work))
@@ -189,9 +190,7 @@ def _sums(windows: Sequence[_Window], probe: Probe) -> tuple[Array, Array]:
     found, moving = probe.derivatives(2), [window.k for window in windows]
     pairs = itertools.combinations_with_replacement(found.gradient, 2)
     products = {(a, b): found.gradient[a] * found.gradient[b] for a, b in pairs}
-    close = np.flatnonzero(
-        functools.reduce(np.logical_or, (window.may_reach_kink(probe, found.gradient[window.k]) for window in windows))
-    )
+    close = np.flatnonzero(np.any([each.may_reach_kink(probe, found.gradient[each.k]) for each in windows], axis=0))
     if not len(close):
         return probe.pulled_back({}, found.hessian)[1], probe.pulled_back({}, products)[1]
     near, loss, smoothed = probe.take(close), found.loss[close], dict[Pair, Array]()

@@ -157,7 +157,7 @@ def named_losses(name: str | Family, names: tuple[str, ...], arrays: Sequence[An
     if family.support == "binary" and "logits" in given:
         given[f"logit_{family.options[0]}"] = given.pop("logits")
     backend, (family, formula, assigned) = backend_for(arrays), _plan(family, tuple(given))
-    values = {}
+    values: dict[str, Any] = {}
     for name, (_, group) in assigned.items():
         values.update(zip([p.name for p in group], columns(given[name], len(group), name), strict=True))
     data = [*columns(y, len(family.responses), "y"), *(given[known.name] for known in family.known)]

@@ -30,6 +30,6 @@ def add_leaves(
                 nodes[row] = child = children[at, np.uint64(x[row, np.uint64(columns[at])] > thresholds[at])]
                 walking[going] = row
                 going += np.uint64(child >= 0)
-            count = np.int64(going)
+            count = np.int64(going)  # type: ignore[assignment]
         for i in range(len(x)):
             out[i, outputs[tree]] += values[np.uint64(~nodes[i])]

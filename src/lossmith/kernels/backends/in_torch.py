@@ -100,7 +100,7 @@ class _Traceable(_Outputs):
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _keep(context, *inputs[:2], inputs[3:])
+        _keep(context, inputs[0], inputs[1], inputs[3:])
 
 
 class _Eager(_Outputs):

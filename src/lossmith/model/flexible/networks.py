@@ -32,7 +32,7 @@ class _NetworkOutputs:
     is_first: tuple[bool, ...]
 
     def __call__(self, networks: Any, xs: list[Any], freed: Any) -> dict[int, Any]:
-        lines = {}
+        lines: dict[int, Any] = {}
         for layers, x, own in zip(networks, xs, self.predictors, strict=True):
             values = forward(layers, x, jnp) * (np.take(self.is_first, own) | freed) + layers[-1][1]
             lines |= {k: values[:, place] for place, k in enumerate(own)}
@@ -65,12 +65,12 @@ def _levelled(flexible: Flexible, members: list[list[Network]], matrices: Sequen
     A spread is learned from training rows, under weights that jitter, and for one member alone. So in an ensemble of
     m, a row is held out by two members, and the best levels for one and for two are continued along a line in 1 / m.
     """
-    is_held, outputs = held.any(axis=0), np.zeros((2, *flexible.base.shape))
+    is_held, outputs = np.asarray(held.any(axis=0)), np.zeros((2, *flexible.base.shape))
     for unseen, holder in zip(outputs, holders(held), strict=True):
         for member, networks in enumerate(members):
             rows = np.flatnonzero(is_held & (holder == member))
             for network, x, own in zip(networks, matrices, flexible.outputs, strict=True):
-                unseen[np.ix_(own, rows)] = network(x[rows], len(rows)).T
+                unseen[np.array(own)[:, None], rows] = network(x[rows], len(rows)).T
     alone = np.mean([best_levels(flexible, is_held, unseen) for unseen in outputs], axis=0)
     paired = best_levels(flexible, is_held, *outputs)
     moves = np.clip(paired + (1 - 2 / len(members)) * (paired - alone), -_LONGEST_MOVE, _LONGEST_MOVE)

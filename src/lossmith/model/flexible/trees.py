@@ -100,7 +100,7 @@ class _Run:
         self.flexible, self.settings, self.held, self.matrices, self.random = flexible, settings, held, matrices, random
         self.lightgbm = require("lightgbm", "boosting", "Boosting")
         self.sums, self.shifts = np.zeros((len(held), *flexible.base.shape)), np.zeros(len(flexible.start))
-        self.is_held = held.any(axis=0)
+        self.is_held: Array = np.asarray(held.any(axis=0))
         self.first_fold, self.last_fold = holders(held)
         self.datasets: dict[tuple[int, bool], Any] = {}
         self.slots = {k: slot for slot, own in enumerate(flexible.outputs) for k in own if matrices[slot].shape[1]}

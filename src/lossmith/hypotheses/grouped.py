@@ -9,7 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.designs.design import CrossProduct, Design
+from lossmith.hypotheses.designs.design import Design
+from lossmith.hypotheses.designs.sums import CrossProduct
 from lossmith.hypotheses.linear import Linear, LinearSweep
 
 

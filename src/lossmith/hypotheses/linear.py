@@ -13,7 +13,8 @@ import scipy.sparse
 
 from lossmith.arrays import Array, Sparse
 from lossmith.hypotheses.designs.conditioning import Basis
-from lossmith.hypotheses.designs.design import CrossProduct, Design, backend
+from lossmith.hypotheses.designs.design import Design, backend
+from lossmith.hypotheses.designs.sums import CrossProduct
 from lossmith.hypotheses.formulas.encoder import Encoder
 from lossmith.hypotheses.formulas.features import Block, Plain
 from lossmith.hypotheses.predictors import Predictors

@@ -13,7 +13,8 @@ import numpy as np
 import scipy.linalg
 
 from lossmith.arrays import Array, Sparse
-from lossmith.hypotheses.designs.design import Design, normal_equations
+from lossmith.hypotheses.designs.design import Design
+from lossmith.hypotheses.designs.sums import normal_equations
 from lossmith.model.objective import LikelihoodObjective
 from lossmith.model.problem import Batch
 from lossmith.model.setup import Setup

@@ -10,7 +10,7 @@ import numpy as np
 
 from lossmith.arrays import Array, Sparse
 from lossmith.hypotheses.designs.conditioning import ROUNDING, Basis, condition
-from lossmith.hypotheses.designs.design import normal_equations
+from lossmith.hypotheses.designs.sums import normal_equations
 from lossmith.model.problem import Batch
 from lossmith.solvers.elimination import Eliminated
 from lossmith.tables.batches import Batches

@@ -12,7 +12,7 @@ import numpy as np
 from lossmith.arrays import Array, Sparse
 from lossmith.errors import InputError, listed
 from lossmith.hypotheses.designs.conditioning import Basis, condition
-from lossmith.hypotheses.designs.design import normal_equations
+from lossmith.hypotheses.designs.sums import normal_equations
 from lossmith.hypotheses.formulas.encoder import MAX_COEFFICIENTS
 from lossmith.hypotheses.linear import Linear, LinearPredictors
 from lossmith.kernels.kernel import COMPILED_FROM_ROWS

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,18 +14,14 @@ import scipy.sparse
 from lossmith.arrays import Array
 from lossmith.hypotheses.designs import products
 from lossmith.loading import collector_paused
-from lossmith.tables.batches import add
-from lossmith.threads import chunks, over_spans
 
 # A chunk of about this many cells is still in cache when it is read a second time.
 CHUNK_CELLS = 400_000
-# Up to this many cells, one dense block costs NumPy less than several blocks do; more where none is
-# sparse, or all are narrow.
-_COMPACT_CELLS, _COMPACT_DENSE_CELLS = 250_000, 800_000
-# So few that a copy of them costs less than setting up a sweep.
-_FEW_CELLS = 50_000
+# Up to this many cells, one dense block costs NumPy less than several blocks do.
+COMPACT_CELLS = 250_000
+# So it does up to this many, where no block is sparse or all are narrow.
+_COMPACT_DENSE_CELLS, _NARROW_COLUMNS = 800_000, 24
 _FEW_ROWS = 20
-_NARROW = 24
 # Beyond this the copied rows of a fused pass no longer stay in cache.
 _FUSED_COLUMNS = 160
 
@@ -111,28 +106,28 @@ class Design:
 
     @property
     def is_small(self) -> bool:
-        return self.rows * self.width <= (
-            _COMPACT_DENSE_CELLS if self.is_dense or self.width <= _NARROW else _COMPACT_CELLS
-        )
+        is_cheap = self.is_dense or self.width <= _NARROW_COLUMNS
+        return self.rows * self.width <= (_COMPACT_DENSE_CELLS if is_cheap else COMPACT_CELLS)
 
     @property
     def has_levels(self) -> bool:
         """Whether a factor of many levels makes the cross product sparse."""
         return products.Levels in map(type, self.blocks) and not self.is_small
 
-    def rests_on_few_rows(self) -> bool:
-        """Whether some numeric column has most of its size from a few rows."""
-        for block in self.blocks:
-            if isinstance(block, np.ndarray) and self.rows:
-                squares = np.square(block, dtype=float)
-                if (np.einsum("ij->j", squares) ** 2 < _FEW_ROWS * np.einsum("ij,ij->j", squares, squares)).any():
-                    return True
-        return False
-
     def in_levels(self) -> Array:
         """Which of the model's columns belong to such factors."""
         marks = [isinstance(block, products.Levels) for block in self.blocks]
         return np.repeat(marks, [block.shape[1] for block in self.blocks])[self.columns]
+
+    def rests_on_few_rows(self) -> bool:
+        """Whether some numeric column has most of its size from a few rows."""
+        for block in self.blocks:
+            if isinstance(block, np.ndarray) and self.rows:
+                shares = np.square(block, dtype=float)
+                shares /= np.maximum(np.einsum("ij->j", shares), np.finfo(float).tiny)
+                if (_FEW_ROWS * np.einsum("ij,ij->j", shares, shares) > 1).any():
+                    return True
+        return False
 
     def take(self, rows: Array) -> Design:
         return Design(tuple(_take(block, rows) for block in self.blocks), self.columns, len(rows))
@@ -152,9 +147,10 @@ class Design:
         """The whole matrix in Fortran order, for small designs."""
         stored = np.empty((self.width, self.rows))
         for block, span in zip(self.blocks, self.spans, strict=True):
-            stored[span] = (
-                1 if isinstance(block, Ones) else (block if isinstance(block, np.ndarray) else block.toarray()).T
-            )
+            if isinstance(block, Ones):
+                stored[span] = 1
+            else:
+                stored[span] = block.T if isinstance(block, np.ndarray) else block.toarray().T
         return (stored if self.columns.tolist() == list(range(len(stored))) else stored[self.columns]).T
 
     @cached_property
@@ -163,7 +159,7 @@ class Design:
         return self.dense().T
 
     def compacted(self) -> Design:
-        if self.is_constant or self.rows * self.width > _COMPACT_CELLS:
+        if self.is_constant or self.rows * self.width > COMPACT_CELLS:
             return self
         compact = Design((self.lines.T,), np.arange(self.size), self.rows)
         vars(compact)["lines"] = self.lines
@@ -193,7 +189,7 @@ class Design:
     def add_transposed(self, vector: Array, rows: slice, out: Array, using: Any) -> None:
         """Add X' v over these rows to `out`."""
         for block, span in zip(self.blocks, self.spans, strict=True):
-            _add_transposed(block, rows, vector, out[span], using)
+            add_transposed_block(block, rows, vector, out[span], using)
 
 
 def _take(block: Any, rows: Array) -> Any:
@@ -202,100 +198,11 @@ def _take(block: Any, rows: Array) -> Any:
     return block.take(rows, axis=0) if block.flags.c_contiguous else block.T.take(rows, axis=1).T
 
 
-def _add_transposed(block: Any, rows: slice, vector: Array, out: Array, using: Any) -> None:
+def add_transposed_block(block: Any, rows: slice, vector: Array, out: Array, using: Any) -> None:
     if isinstance(block, Ones):
         out += vector.sum()
     else:
         using.add_transposed(block, rows, vector, out)
-
-
-class CrossProduct:
-    """A running sum of A' diag(w) B. That of a block of levels with itself is kept as its diagonal."""
-
-    def __init__(self, left: Design, right: Design) -> None:
-        self.left, self.right = left, right
-        pairs = itertools.product(enumerate(left.blocks), enumerate(right.blocks))
-        self.sums = {
-            (i, j): np.zeros(a.shape[1] if a is b and isinstance(a, products.Levels) else (a.shape[1], b.shape[1]))
-            for (i, a), (j, b) in pairs
-            if left is not right or i <= j
-        }
-
-    def add(self, weights: Array, rows: slice, using: Any, unweighted: bool = False) -> None:
-        """`unweighted` promises that the weights are all 1."""
-        for (i, j), out in self.sums.items():
-            a, b = self.left.blocks[i], self.right.blocks[j]
-            if isinstance(a, Ones) or isinstance(b, Ones) or out.ndim == 1:
-                _add_transposed(b if isinstance(a, Ones) else a, rows, weights, out.reshape(-1), using)
-            elif unweighted and using is products and isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-                out += a[rows].T.astype(float, copy=False) @ b[rows]
-            else:
-                using.add_cross(a, b, rows, weights, out)
-
-    def matrix(self, sparse: bool = False) -> Any:
-        """The sum so far, in the model's columns."""
-        left, right = self.left, self.right
-        parts = self.sums | ({(j, i): part.T for (i, j), part in self.sums.items() if i != j} if left is right else {})
-        if sparse and parts:
-            grid: list[list[Any]] = [[None] * len(right.blocks) for _ in left.blocks]
-            for (i, j), part in parts.items():
-                grid[i][j] = scipy.sparse.diags_array(part) if part.ndim == 1 else scipy.sparse.coo_array(part)
-            return scipy.sparse.block_array(grid, format="csr")[left.columns][:, right.columns]
-        stored = np.empty((left.width, right.width))
-        for (i, j), part in parts.items():
-            stored[left.spans[i], right.spans[j]] = np.diag(part) if part.ndim == 1 else part
-        return stored.take(left.columns, axis=0).take(right.columns, axis=1)
-
-
-def normal_equations(
-    design: Design,
-    weights: Array | None,
-    target: Array | None,
-    coefficients: Array | None,
-    *,
-    gram: bool,
-    compiled: bool,
-    sparse: bool = False,
-) -> tuple[float, Array, Array | None]:
-    """r' W r, X' W r and, if asked, X' W X, in one pass, for the residuals r = target - X coefficients."""
-    if design.rows * design.width <= (_FEW_CELLS if design.is_dense else _COMPACT_CELLS) and not sparse:
-        lines = design.lines
-        weighted = lines if weights is None else weights * lines
-        cross = weighted.dot(lines.T) if gram else None
-        if target is None:
-            return 0.0, np.zeros(design.size), cross
-        left = target if coefficients is None else target - coefficients.dot(lines)
-        return float(left.dot(left if weights is None else weights * left)), weighted.dot(left), cross
-    if compiled and are_fusable([design]) and not sparse:
-        start = design.stored(np.zeros(design.size) if coefficients is None else coefficients)
-        work = functools.partial(fused_passes().least_squares, design.blocks, start, target, weights, gram)
-        squares, moments, cross = functools.reduce(add, over_spans(work, design.rows))
-        return squares, moments[design.columns], cross[design.columns][:, design.columns] if gram else None
-    using = backend(compiled)
-    size = max(CHUNK_CELLS // (design.cells_per_row + 4), 256)
-    stored = None if coefficients is None else design.stored(-coefficients)
-
-    def sweep(span: slice) -> tuple[float, Array, Array | None]:
-        squares, moments, cross = 0.0, np.zeros(design.width), CrossProduct(design, design) if gram else None
-        ones, residuals = np.ones(min(size, design.rows)), np.zeros(min(size, design.rows))
-        for rows in chunks(span, size):
-            count = rows.stop - rows.start
-            w = ones[:count] if weights is None else np.array(weights[rows])
-            if target is not None:
-                r = residuals[:count]
-                if stored is None:
-                    r[:] = target[rows]
-                else:
-                    design.product(stored, rows, r, using)
-                    r += target[rows]
-                weighted = r if weights is None else w * r
-                squares += float(weighted @ r)
-                design.add_transposed(weighted, rows, moments, using)
-            if cross is not None:
-                cross.add(w, rows, using, unweighted=weights is None)
-        return squares, moments[design.columns], None if cross is None else cross.matrix(sparse)
-
-    return functools.reduce(add, over_spans(sweep, design.rows, worth_threads(design.rows, design.cells_per_row)))
 
 
 def worth_threads(rows: int, cells_per_row: int) -> bool:

@@ -17,7 +17,8 @@ import pandas as pd
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
-from lossmith.hypotheses.designs.design import CHUNK_CELLS, CrossProduct, backend, worth_threads
+from lossmith.hypotheses.designs.design import CHUNK_CELLS, backend, worth_threads
+from lossmith.hypotheses.designs.sums import CrossProduct
 from lossmith.model.fitted import Model, Uncertainty
 from lossmith.model.inference.clusters import cluster_meat
 from lossmith.model.inference.propagation import Jacobians, covariances, require_uncertainty

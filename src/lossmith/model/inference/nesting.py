@@ -8,7 +8,8 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.errors import InputError, unknown
-from lossmith.hypotheses.designs.design import Design, normal_equations
+from lossmith.hypotheses.designs.design import Design
+from lossmith.hypotheses.designs.sums import normal_equations
 from lossmith.hypotheses.linear import LinearPredictors
 from lossmith.model.fitted import Model
 from lossmith.model.inference.revisit import (

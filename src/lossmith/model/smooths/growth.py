@@ -9,7 +9,8 @@ import numpy as np
 import scipy.special
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.designs.design import Design, normal_equations
+from lossmith.hypotheses.designs.design import Design
+from lossmith.hypotheses.designs.sums import normal_equations
 from lossmith.hypotheses.formulas.encoder import Encoder, Part, Product
 from lossmith.hypotheses.formulas.features import Factor
 from lossmith.hypotheses.smooths import Smooth, most_splines

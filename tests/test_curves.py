@@ -206,3 +206,17 @@ def test_a_bound_holds_under_a_loss_with_kinks(seed):
     found = ls.fit_curve("y ~ a + b * x^k", table, **options).log_likelihood
     for k in (0.2, 0.21, 0.3):
         assert found >= ls.fit(f"y ~ I(x**{k})", table, "laplace").log_likelihood - 1e-8
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_curve_on_a_time_stamp_converges_although_rounding_blurs_its_squares(seed):
+    rng = np.random.default_rng(seed)
+    x = 4 * rng.random(2_000)
+    y = 1.7e9 + 5 * x / (1 + x) + 0.3 * rng.normal(size=len(x))
+    far, near = (
+        ls.fit_curve("y ~ b + top * x / (h + x)", {"x": x, "y": y - shift}, start={"b": None, "top": 4, "h": 2})
+        for shift in (0, 1.7e9)
+    )
+    assert far.coefficients["mu"]["h"] == pytest.approx(
+        near.coefficients["mu"]["h"], abs=0.01 * near.std_errors()["mu"]["h"]
+    )

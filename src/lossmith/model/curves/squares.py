@@ -82,7 +82,11 @@ class CurveSquares:
     def has_converged(self, found: Squares) -> bool:
         """Within a small part of a standard error, or of rounding."""
         left = found.shortfall - self._near * found.squares
-        return left <= 0 or left <= self.blur(found)
+        if left <= 0:
+            return True
+        # Each residual's rounding, times the residual, blurs the sum of squares by which steps are judged.
+        blur = self.blur(found)
+        return left <= max(blur, math.sqrt(blur) * math.sqrt(found.squares / self.batches.rows))
 
     @np.errstate(all="ignore")
     def solve_from(self, sample: Batches[Batch]) -> Squares | None:

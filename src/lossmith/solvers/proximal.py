@@ -66,10 +66,11 @@ def along_quadratic(
     rates = weights(1.0).absolute
     is_lasso = np.array_equal(weights(1.0).squared, weights(0.0).squared)
     while done < len(strengths):
-        now = weights(strengths[done])
-        hessian = _definite(found.hessian, everything, now.squared)
-        gradient = found.gradient + found.hessian @ (point - origin) + now.squared * point
-        start, point, done = point, sign_search(hessian, gradient, point, now.absolute), done + 1
+        if not (done and is_lasso):
+            squared = weights(strengths[done]).squared
+            hessian = _definite(found.hessian, everything, squared)
+        gradient = found.gradient + found.hessian @ (point - origin) + squared * point
+        start, point, done = point, sign_search(hessian, gradient, point, strengths[done] * rates), done + 1
         yield point
         if is_lasso and done < len(strengths):
             active, direction = (point != 0) | (rates == 0), np.zeros(len(point))
@@ -87,6 +88,8 @@ def along_quadratic(
 
 def sign_search(hessian: Array, gradient: Array, start: Array, absolute: Array) -> Array:
     """The minimum of the quadratic with this gradient at `start`, plus sum(absolute * |b|)."""
+    if not absolute.any():
+        return start - Curvature(hessian).solve(gradient)
 
     def value(at: Array) -> float:
         return float((at - start) @ (gradient + hessian @ (at - start) / 2) + absolute @ np.abs(at))

@@ -37,13 +37,17 @@ def power_sums(design: Design, weights: Array | None, origin: Array) -> Array:
 
 def shifted(design: Design, origin: Array) -> Design:
     """The design less an `origin` that is zero outside dense blocks."""
+    if not origin.any():
+        return design
     stored = design.stored(origin)
     parts = zip(design.blocks, design.spans, strict=True)
     return Design(tuple(b - stored[s] if stored[s].any() else b for b, s in parts), design.columns, design.rows)
 
 
 def narrowed(design: Design, places: Array) -> Design:
-    """Some columns, copied out of the blocks that have others too."""
+    """Some columns, at rising `places`, copied out of the blocks that have others too."""
+    if len(places) == design.width:
+        return design
     design = design.select(places)
     used = np.unique(design.columns)
     blocks: list[Any] = []

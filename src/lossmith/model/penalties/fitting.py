@@ -26,6 +26,7 @@ from lossmith.model.penalties.validation import cross_validate
 from lossmith.model.problem import Problem
 from lossmith.model.setup import Setup
 from lossmith.model.smooths.posterior import without_groups
+from lossmith.model.squares import SquaresObjective
 from lossmith.solvers.curvature import Curvature
 from lossmith.solvers.history import History
 
@@ -37,6 +38,8 @@ _RIDGE_RANGE = (1e3, 1e-5)
 _RUNG = 0.3
 # At this multiple of the strongest strength, only the curves are fitted.
 _OVERWHELMING = 1e4
+# A smaller share of the null's squares is lost in rounding.
+_LEAST_SHARE = 1e-14
 
 _FROZEN = (
     "At this strength the mean fits some rows so closely that the scale has no estimate. The other parameters are "
@@ -66,6 +69,8 @@ def fit_penalised(problem: Problem) -> Model:
 
 
 def _fit(problem: Problem, setup: PenaltySetup, is_mixture: bool = False) -> Model:
+    if not (setup.usable & ~setup.is_free).any():
+        raise InputError("No column varies, so there is nothing to penalise. Check the table.")
     penalty = setup.penalty
     is_validated = penalty.choose in ("cv", "1se") and not isinstance(penalty.strength, float)
     # With several predictors a step is dear, and strengths that nobody named are only there to choose from.
@@ -76,7 +81,7 @@ def _fit(problem: Problem, setup: PenaltySetup, is_mixture: bool = False) -> Mod
     strengths, order = strengths[: len(stops)], slice(None, None, -1 if is_mixture else 1)
     by_fold, weights = np.full((penalty.folds, len(stops)), np.nan), np.ones(penalty.folds)
     if is_validated:
-        by_fold, weights = cross_validate(problem, setup, rungs, strengths)
+        by_fold, weights = cross_validate(problem, walker, rungs, strengths)
         if len(stops) > 1 and np.isnan(by_fold.sum(axis=0)).all():
             raise ConvergenceError("Some fold has no optimum at any strength. Use more folds, or choose='bic'.")
     path = _path(walker, strengths[order], stops[order], by_fold[:, order], weights)
@@ -96,8 +101,6 @@ def _range(walker: Walker, slopes: Callable[[], Array]) -> tuple[float, float]:
     """The strongest and weakest strengths worth trying. A lasso that matches the `slopes` leaves no coefficient."""
     setup, weight = walker.setup, walker.whole.weight
     penalty, penalised = setup.penalty, setup.usable & ~setup.is_free
-    if not penalised.any():
-        raise InputError("No column varies, so there is nothing to penalise. Check the table.")
     if penalty.l1_ratio:
         top = (
             float(np.max(np.abs(slopes()[penalised]) / setup.per_row_at(walker.point).absolute[penalised])) / weight
@@ -126,13 +129,15 @@ def _rising_strengths(walker: Walker) -> tuple[Array, Array]:
 def _strengths(walker: Walker) -> tuple[Array, Array]:
     """Rungs that only lead to the path, and the path."""
     setup, penalty = walker.setup, walker.setup.penalty
+    needs_rungs = walker.is_screened or len(setup.spans) > 1
+    if penalty.strength is not None and not needs_rungs and setup.curves is None:
+        return np.zeros(0), np.atleast_1d(penalty.strength)
     top, bottom = _range(walker, walker.gradient)
     if setup.curves is not None and list(walker.walk([_OVERWHELMING * top])):
         top, bottom = _range(walker, walker.gradient)
     if penalty.strength is None:
         return np.zeros(0), np.geomspace(top, bottom, penalty.steps)
     given = np.atleast_1d(penalty.strength)
-    needs_rungs = walker.is_screened or len(setup.spans) > 1
     count = math.ceil(math.log(max(given[0], bottom) / top, _RUNG)) if needs_rungs else 0
     return top * _RUNG ** np.arange(1, count), given
 
@@ -160,6 +165,12 @@ def _walk(walker: Walker, rungs: Array, strengths: Array, may_end: bool) -> list
 
 def _released(setup: PenaltySetup, losses: Array) -> tuple[Array, Array]:
     """The losses with any dispersion at its best for each, and by how much that multiplies their differences."""
+    if setup.dispersion is not None and isinstance(objective := setup.dispersion.objective, SquaresObjective):
+        # A Gaussian's best variance is the mean square. The rest of its loss is the same for every mean.
+        half, null = objective.weight / 2, objective.evaluate(setup.dispersion.null, 2)
+        rest = null.value - null.hessian[-1, -1] / 4
+        shares = np.maximum((losses - rest) / half, _LEAST_SHARE)
+        return rest + half * (1 + np.log(shares)), 1 / shares
     released, factors, shift = losses.copy(), np.ones(len(losses)), 0.0
     if setup.dispersion is not None:
         for index in np.flatnonzero(np.isfinite(losses)):

@@ -59,11 +59,16 @@ class Walker:
     def __init__(self, setup: PenaltySetup, batches: Batches[Batch], is_rough: bool = False) -> None:
         self.setup, self.whole = setup, LikelihoodObjective(setup.loss, batches)
         self.point, self.corners = setup.null, find_corners(self.whole, setup.null)
-        self.distances, self.degrees = typical_widths(self.whole, self.point, self.corners), 0.0
-        self.widths = _ROUNDING[0] * self.distances
+        self.distances = typical_widths(self.whole, self.point, self.corners) if self.corners.switches else np.zeros(0)
+        self.widths, self.degrees = _ROUNDING[0] * self.distances, 0.0
         self.is_frozen, self.tolerance = False, _ROUGH if is_rough else _LARGE if setup.loss.compiled else _SMALL
         self.is_screened = bool(setup.penalty.l1_ratio) and setup.usable.sum() > _ALL_WORKING
         self._work_on(setup.is_free | (self.point != 0) if self.is_screened else setup.usable)
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether one Hessian tells the loss at every strength."""
+        return isinstance(self.objective, SquaresObjective) and len(self.setup.spans) == 1 and not self.is_screened
 
     def gradient(self) -> Array:
         """In all the coefficients, working or not."""
@@ -87,7 +92,7 @@ class Walker:
 
     def walk(self, strengths: Sequence[float]) -> Iterator[Stop]:
         """The optimum at each strength, for as long as there is one."""
-        if isinstance(self.objective, SquaresObjective) and len(self.setup.spans) == 1 and not self.is_screened:
+        if self.is_quadratic:
             yield from self._along_quadratic(np.array(strengths))
             return
         for strength in strengths:
@@ -117,7 +122,7 @@ class Walker:
 
     def polished(self, strength: float, near: Stop) -> Stop | None:
         """The optimum to full precision, after which a ridge's follower has its exact Hessian."""
-        if near.point is not self.point:
+        if near.point is not self.point or self.is_quadratic:
             self._return_to(near.point, near.is_frozen)
         if self.corners.switches:
             return self._sharpened(strength)

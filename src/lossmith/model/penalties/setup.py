@@ -187,17 +187,22 @@ def _narrowed(places: list[tuple[int, Array]], batch: Batch) -> Batch:
 def set_up_penalty(problem: Problem, penalty: Penalty, curves: Curves | None) -> PenaltySetup:
     intercepts = [Encoder(tuple(p for p in encoder.products if not p.parts)) for encoder in problem.encoders]
     bare = set_up(problem.with_first_columns(intercepts))
-    cold, squares = start_values(bare.pilot), by_squares(bare.objective)
-    bare = bare if squares is None else dataclasses.replace(bare, objective=squares, pilot=squares)
+    # Intercepts start at or near their optimum, so a sample is only worth its stages where the rows are many.
+    pilot = bare.pilot if bare.objective.loss.compiled else bare.objective
+    cold, squares = start_values(pilot), by_squares(bare.objective)
+    bare = dataclasses.replace(bare, objective=squares or bare.objective, pilot=squares or pilot)
     if not (solution := optimise(bare.objective, cold, bare.pilot)).succeeded:
         raise diagnosis.failure(bare, cold, solution)
-    null = solution.point
-    units = _units(bare.objective, null)
-    power, dispersion = scaling_power(bare.objective, null, units.get(0, 1)), None
+    null, dispersion = solution.point, None
+    if squares is not None and has_scale(squares.loss):
+        units, power = {0: math.exp(null[-1]), 1: 1.0}, -2.0
+    else:
+        units = _units(bare.objective, null)
+        power = scaling_power(bare.objective, null, units.get(0, 1)) or 0.0
     if power and problem.likelihood.free == (0, 1) and len(problem.encoders[bare.hypothesis.used[1]].names) == 1:
         dispersion = Dispersion(bare.objective, null, power)
-    elif not power:
-        power = -2.0 if has_scale(bare.objective.loss) and not problem.likelihood.unit_free[0] else 0.0
+    elif not power and has_scale(bare.objective.loss) and not problem.likelihood.unit_free[0]:
+        power = -2.0
     log_scale = float(null[bare.hypothesis.spans[1].start]) if power else 0.0
     likelihood, held, slots = problem.likelihood, list(problem.held), list(problem.slots)
     if dispersion is not None:

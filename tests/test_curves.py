@@ -220,3 +220,15 @@ def test_a_curve_on_a_time_stamp_converges_although_rounding_blurs_its_squares(s
     assert far.coefficients["mu"]["h"] == pytest.approx(
         near.coefficients["mu"]["h"], abs=0.01 * near.std_errors()["mu"]["h"]
     )
+
+
+@pytest.mark.parametrize("seed", [6, 8])
+def test_a_curve_converges_where_a_wild_row_makes_gauss_newton_overshoot(seed):
+    rng = np.random.default_rng(seed)
+    x = 4 * rng.random(9_000)
+    y = 5 * x / (1 + x) + 0.3 * rng.normal(size=len(x))
+    y[22] = 10_000
+    fit = ls.fit_curve("y ~ b + top * x / (h + x)", {"x": x, "y": y}, start={"b": 0.1, "top": 4, "h": 2})
+    for factor in (0.99, 1.01):
+        held = ls.fit_arrays((x / (factor * fit.coefficients["mu"]["h"] + x))[:, None], y)
+        assert held.log_likelihood < fit.log_likelihood

@@ -20,7 +20,7 @@ _EPS = float(np.finfo(float).eps)
 # With columns of length 1, a smaller singular value than this is rounding.
 _RESOLVED = 1e-13
 # Shortfalls as shares of the sum of squares: one that gives ten digits, and one that the sum can no longer show.
-EXACT, _FLAT = 1e-22, 1e-11
+EXACT, FLAT = 1e-22, 1e-11
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +95,7 @@ def minimise(
     *,
     steps: int = 1_000,
     enough: float = EXACT,
-    short: float = _FLAT,
+    short: float = FLAT,
 ) -> Squares | None:
     """The least squares that can be reached from `start`, or None if the residuals are not finite there.
 
@@ -113,7 +113,7 @@ def minimise(
         return None
     history, radius, before = [now.squares], math.hypot(*now.scale * start) or math.sqrt(now.squares), math.nan
     for _ in range(steps):
-        if now.shortfall <= max(_FLAT, enough) * now.squares or not radius > _EPS * math.hypot(*now.scale * now.point):
+        if now.shortfall <= max(FLAT, enough) * now.squares or not radius > _EPS * math.hypot(*now.scale * now.point):
             break
         if (last := _on_trust(now, before, enough, short, history)) is not None:
             return last
@@ -182,7 +182,7 @@ def minimise_separable(
         return left_over, apart * (_lengths(apart) > 100 * _RESOLVED * _lengths(slopes))
 
     found = minimise(
-        projected, start[~is_linear], lower[~is_linear], upper[~is_linear], steps=steps, enough=max(enough, _FLAT)
+        projected, start[~is_linear], lower[~is_linear], upper[~is_linear], steps=steps, enough=max(enough, FLAT)
     )
     if found is None:
         return None

@@ -81,7 +81,7 @@ class CurveSquares:
 
     def has_converged(self, found: Squares) -> bool:
         """Within a small part of a standard error, or of rounding."""
-        left = found.shortfall - self._near * found.squares
+        left = found.shortfall - max(self._near, marquardt.FLAT) * found.squares
         if left <= 0:
             return True
         # Each residual's rounding, times the residual, blurs the sum of squares by which steps are judged.

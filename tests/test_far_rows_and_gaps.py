@@ -26,3 +26,12 @@ def test_a_laplace_fit_may_have_no_terms():
     y = np.random.default_rng(0).normal(size=100)
     fit = ls.fit("y ~ 0", {"y": y}, family="laplace")
     assert fit.log_likelihood == pytest.approx(-100 * (np.log(2 * np.abs(y).mean()) + 1))
+
+
+def test_a_far_row_that_the_sample_misses_does_not_stop_a_smooth():
+    rng = np.random.default_rng(0)
+    a, x = rng.normal(size=(2, 12_000))
+    y, x[700] = rng.gamma(3, np.exp(0.4 * a) / 3), 999_999
+    table = {"a": a, "x": x, "y": y / (1 + y)}
+    smooth, plain = (ls.fit(formula, table, family="beta") for formula in ("y ~ s(a) + x", "y ~ a + x"))
+    assert smooth.log_likelihood > plain.log_likelihood - 0.01

@@ -43,7 +43,10 @@ def smooth_start(setup: SmoothSetup) -> Array:
     if coarse.objective.rows < _ROWS_PER_COEFFICIENT * np.count_nonzero(setup.leading[places]):
         return flat
     curved[places] = start_values(coarse.objective)
-    return curved if setup.objective.evaluate(curved, 0).value < setup.objective.evaluate(flat, 0).value else flat
+    if not np.isfinite(flat_loss := setup.objective.evaluate(flat, 0).value):  # in a far row that the sample missed
+        flat[setup.plain_places] = start_values(setup.plain.objective)
+        flat_loss = setup.objective.evaluate(flat, 0).value
+    return curved if setup.objective.evaluate(curved, 0).value < flat_loss else flat
 
 
 def _coarse(setup: SmoothSetup, rows: Batches[Batch]) -> tuple[Setup, Array]:

@@ -185,3 +185,15 @@ def test_one_bad_cell_of_a_large_matrix_is_found(family, order, rng, monkeypatch
         X[31_415, 4] = infinity
         with pytest.raises(ls.InputError, match="infinite value in row 31415"):
             ls.fit_arrays(X, y, family)
+
+
+def test_columns_that_only_one_row_parts(rng):
+    X = rng.normal(size=(60_000, 2))
+    X[:, 1] = X[:, 0] + 1e-9 * X[:, 1]
+    X[31_415, 1] += 1
+    y = rng.poisson(np.exp(0.3 * X[:, 0]))
+    y[31_415] = 4
+    fit = ls.fit_arrays(X, y, "poisson")
+    assert not len(fit.model.predictors.bases[0].replaced)
+    assert fit.predict(X[31_415:31_416]) == pytest.approx(4, rel=1e-5)
+    assert np.isfinite(list(fit.std_errors("robust")["mu"].values())).all()

@@ -70,6 +70,8 @@ def set_up(problem: Problem, may_be_sparse: bool = False) -> Setup:
     # A sample in which every column is well represented vouches for all rows, which then need no pass.
     pilot = batches if 4 * wanted > batches.rows else batches.sample(wanted)
     found = None if pilot is batches else _vouched(pilot, is_level, compiled, sparse)
+    if found and not _holds_for_all(batches, *found):
+        found = None
     bases, grams = found or _conditioned(batches, is_level, compiled, sparse)
     if any(basis.changes for basis in bases):
         is_level = [marks[basis.kept] for marks, basis in zip(is_level, bases, strict=True)]
@@ -105,6 +107,21 @@ def _vouched(
                 return None
     bases, grams = _conditioned(sample, is_level, compiled, sparse)
     return None if any(len(basis.kept) < basis.size for basis in bases) else (bases, grams)
+
+
+def _holds_for_all(batches: Batches[Batch], bases: tuple[Basis, ...], grams: tuple[Array, ...]) -> bool:
+    """Whether columns that nearly agree in a sample do so elsewhere, where a single row could part them."""
+    for j, (basis, gram) in enumerate(zip(bases, grams, strict=True)):
+        if len(basis.replaced):
+            squares = batches.total(functools.partial(_residual_squares, j, basis)) / batches.weight
+            if not (squares < 10 * gram.diagonal()[basis.replaced]).all():
+                return False
+    return True
+
+
+def _residual_squares(index: int, basis: Basis, batch: Batch) -> Array:
+    residuals = batch.designs[index] @ basis.combinations
+    return np.einsum("ij,ij->j", residuals, residuals if batch.weights is None else batch.weights[:, None] * residuals)
 
 
 def mean_gram(

@@ -104,6 +104,7 @@ def correlated(rows, columns, seed=0):
     return X, X @ (0.6 * random.normal(size=columns) / np.sqrt(columns)), random
 
 
+R_START_SECONDS = 6
 R_TIMING = """
 once <- function() {{
   began <- Sys.time()
@@ -140,7 +141,12 @@ def in_r(table, timed, score, packages=(), setup=""):
                 lines.append(f"d${name} <- {'' if is_number else 'factor'}(readBin('{name}', 'double', {len(table)}))")
             lines += ["d <- as.data.frame(d)", setup, R_TIMING.format(timed=timed, score=score, limit=limit)]
             Path(folder, "peer.R").write_text("\n".join(lines))
-            done = subprocess.run([rscript, "peer.R"], cwd=folder, capture_output=True, text=True)
+            # Some packages catch R's own time limit and carry on.
+            options = {"capture_output": True, "text": True, "timeout": limit + R_START_SECONDS}
+            try:
+                done = subprocess.run([rscript, "peer.R"], cwd=folder, **options)
+            except subprocess.TimeoutExpired:
+                raise OutOfTime from None
         if done.returncode == 3:
             raise PeerMissing(f"R lacks one of {', '.join(packages)}")
         if done.returncode == 4:

@@ -73,9 +73,14 @@ def on_one_thread() -> Iterator[None]:
         _alone.reset(token)
 
 
-def over_spans(work: Callable[[slice], T], rows: int, threaded: bool = True) -> list[T]:
-    """Run `work` on consecutive spans of rows. Results come in row order, so their sum is repeatable."""
-    count = min(thread_count(), rows // _LEAST_ROWS_PER_THREAD) if threaded and not _alone.get() else 1
+def over_spans(
+    work: Callable[[slice], T], rows: int, threaded: bool = True, least: int = _LEAST_ROWS_PER_THREAD
+) -> list[T]:
+    """Run `work` on consecutive spans of rows. Results come in row order, so their sum is repeatable.
+
+    A thread has at least `least` rows.
+    """
+    count = min(thread_count(), rows // least) if threaded and not _alone.get() else 1
     if count <= 1:
         return [work(slice(0, rows))]
     spans = [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]

@@ -39,6 +39,8 @@ from lossmith.threads import single_threaded_blas
 
 # From this many coefficients, factorising the Hessian is worth BLAS's own threads.
 _THREADED_BLAS_FROM = 600
+# Up to this size BLAS starts no threads, and forbidding them would be a twentieth of the fit.
+_FEW_ROWS, _FEW_COEFFICIENTS = 1_000, 8
 
 
 def fit_model(recipe: Recipe, table: Table) -> Model:
@@ -51,16 +53,17 @@ def _fit_table(recipe: Recipe, table: Table) -> Model:
     if way == "hypothesis" and isinstance(table, Partitioned):
         raise needs_memory("Training a network or boosted trees")
     with progress(f"Fitting {recipe.family.name}"):
-        with single_threaded_blas():
+        is_short = type(table) is Table and table.rows <= _FEW_ROWS
+        with contextlib.nullcontext() if is_short else single_threaded_blas():
             problem = (prepare_curve if way == "start" else prepare)(recipe, table)
-            if not _is_wide(problem, way):
-                return _fit(problem, way)
-        return _fit(problem, way)
+        return fit_problem(problem)
 
 
 def fit_problem(problem: Problem) -> Model:
     way = way_of_fitting(problem.recipe.methods)
-    with contextlib.nullcontext() if _is_wide(problem, way) else single_threaded_blas():
+    if _is_tiny(problem, way) or _is_wide(problem, way):
+        return _fit(problem, way)
+    with single_threaded_blas():
         return _fit(problem, way)
 
 
@@ -80,6 +83,11 @@ def _fit(problem: Problem, way: str | None) -> Model:
         case "firth":
             return fit_firth(set_up(problem))
     return fit_smooths(problem) if problem.has_smooths else _by_likelihood_alone(problem)
+
+
+def _is_tiny(problem: Problem, way: str | None) -> bool:
+    sizes = [problem.encoders[slot].size for slot in problem.slots if slot is not None]
+    return way is None and problem.batches.rows <= _FEW_ROWS and sum(sizes) <= _FEW_COEFFICIENTS
 
 
 def _is_wide(problem: Problem, way: str | None) -> bool:

@@ -14,7 +14,13 @@ import numpy as np
 
 from lossmith.arrays import Array
 from lossmith.families.likelihood import LARGEST_LOG, Likelihood
-from lossmith.hypotheses.designs.design import CHUNK_CELLS, are_fusable, fused_passes, worth_threads
+from lossmith.hypotheses.designs.design import (
+    CHUNK_CELLS,
+    are_fusable,
+    fused_passes,
+    fused_rows_per_thread,
+    worth_threads,
+)
 from lossmith.hypotheses.linear import Linear, LinearSweep
 from lossmith.kernels.kernel import MAX_CHUNK_ROWS, NUMPY_CHUNK_ROWS, Kernel, Sheet, kernel_for
 from lossmith.model.compact import CompactPass
@@ -42,7 +48,8 @@ class RowLoss:
         """The loss of a batch, and its gradient and Hessian in the coefficients as far as `order` asks."""
         kernel = self.kernel(batch, order)
         if self.compiled and self._is_plain and are_fusable(batch.designs):
-            return functools.reduce(add, over_spans(functools.partial(self._fused, kernel, point, batch), batch.rows))
+            work = functools.partial(self._fused, kernel, point, batch)
+            return functools.reduce(add, over_spans(work, batch.rows, least=fused_rows_per_thread(batch.designs)))
 
         def over(span: slice) -> tuple[float, Array, Array]:
             sweep = self.hypothesis.sweep(point, batch.designs, kernel.pairs, self.compiled)

@@ -14,6 +14,7 @@ import scipy.sparse
 from lossmith.arrays import Array
 from lossmith.hypotheses.designs import products
 from lossmith.loading import collector_paused
+from lossmith.threads import over_spans
 
 # A chunk of about this many cells is still in cache when it is read a second time.
 CHUNK_CELLS = 400_000
@@ -120,12 +121,11 @@ class Design:
         return np.repeat(marks, [block.shape[1] for block in self.blocks])[self.columns]
 
     def rests_on_few_rows(self) -> bool:
-        """Whether some numeric column has most of its size from a few rows."""
+        """Whether some numeric column has much of its size from one row."""
         for block in self.blocks:
             if isinstance(block, np.ndarray) and self.rows:
-                shares = np.square(block, dtype=float)
-                shares /= np.maximum(np.einsum("ij->j", shares), np.finfo(float).tiny)
-                if (_FEW_ROWS * np.einsum("ij,ij->j", shares, shares) > 1).any():
+                largest = np.maximum(block.max(axis=0), -block.min(axis=0)).astype(float)
+                if (_FEW_ROWS * largest**2 > np.einsum("ij,ij->j", block, block, dtype=float)).any():
                     return True
         return False
 
@@ -195,7 +195,14 @@ class Design:
 def _take(block: Any, rows: Array) -> Any:
     if not isinstance(block, np.ndarray):
         return block[rows]
-    return block.take(rows, axis=0) if block.flags.c_contiguous else block.T.take(rows, axis=1).T
+    if not block.flags.c_contiguous:
+        return block.T.take(rows, axis=1).T
+    if len(rows) * block.shape[1] < CHUNK_CELLS:
+        return block.take(rows, axis=0)
+    taken = np.empty((len(rows), block.shape[1]), block.dtype)
+    # In its default mode NumPy would fill a buffer first.
+    over_spans(lambda span: block.take(rows[span], axis=0, out=taken[span], mode="wrap"), len(rows))
+    return taken
 
 
 def add_transposed_block(block: Any, rows: slice, vector: Array, out: Array, using: Any) -> None:
@@ -203,6 +210,10 @@ def add_transposed_block(block: Any, rows: slice, vector: Array, out: Array, usi
         out += vector.sum()
     else:
         using.add_transposed(block, rows, vector, out)
+
+
+def fused_rows_per_thread(designs: Sequence[Design]) -> int:
+    return max(100_000 // sum(design.width + 8 for design in designs), 1)
 
 
 def worth_threads(rows: int, cells_per_row: int) -> bool:

@@ -20,6 +20,7 @@ from lossmith.hypotheses.designs.design import (
     are_fusable,
     backend,
     fused_passes,
+    fused_rows_per_thread,
     worth_threads,
 )
 from lossmith.tables.batches import add
@@ -89,7 +90,9 @@ def normal_equations(
     if compiled and are_fusable([design]) and not sparse:
         start = design.stored(np.zeros(design.size) if coefficients is None else coefficients)
         work = functools.partial(fused_passes().least_squares, design.blocks, start, target, weights, gram)
-        squares, moments, cross = functools.reduce(add, over_spans(work, design.rows))
+        squares, moments, cross = functools.reduce(
+            add, over_spans(work, design.rows, least=fused_rows_per_thread([design]))
+        )
         return squares, moments[design.columns], cross[design.columns][:, design.columns] if gram else None
     using = backend(compiled)
     size = max(CHUNK_CELLS // (design.cells_per_row + 4), 256)

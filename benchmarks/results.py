@@ -24,7 +24,7 @@ class Result:
     def ratio(self):
         """The speed-up, in bold where it misses the target."""
         ratio = self.peer_seconds / self.seconds
-        text = (">" if self.peer_stopped else "") + (f"{ratio:.1f}x" if ratio < 10 else f"{ratio:,.0f}x")
+        text = (">" if self.peer_stopped else "") + (f"{ratio:.2g}x" if ratio < 10 else f"{ratio:,.0f}x")
         return (f"**{text}**" if ratio < (self.target or 0) else text) + (" (a peer scored better)" * self.beaten)
 
     def append_to(self, path):
@@ -52,7 +52,7 @@ def table(heads, lines):
 
 def single_line(result):
     peer = [f"{result.peer} {milliseconds(result.peer_seconds)}", result.ratio()] if result.peer else ["none", ""]
-    return [result.name, milliseconds(result.seconds), *peer, f"{result.target:g}x" if result.target else ""]
+    return [result.name, milliseconds(result.seconds), *peer, f"{result.target:.3g}x" if result.target else ""]
 
 
 def matrix_line(name, by_rows):

@@ -64,11 +64,11 @@ def add_cross(left: Any, right: Any, rows: slice, weights: Array, out: Array) ->
             products.add_cross(left, right, rows, weights, out)
         case _:
             height, width = (-(-size // LANES) * LANES for size in out.shape)
-            weighted, sums = _aligned_zeros(_TILE_ROWS, width), _aligned_zeros(height, width)
+            weighted, sums = aligned_zeros(_TILE_ROWS, width), aligned_zeros(height, width)
             _dense_cross(left, right, rows.start, weights, left is right, weighted, sums, out)
 
 
-def _aligned_zeros(height: int, width: int) -> Array:
+def aligned_zeros(height: int, width: int) -> Array:
     """A vector that straddles two cache lines costs two loads."""
     cells = np.zeros(height * width + 8)
     start = -cells.ctypes.data % 64 // 8

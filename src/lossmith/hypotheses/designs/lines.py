@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lossmith.arrays import Array
-from lossmith.hypotheses.designs.compiled_products import jit
+from lossmith.hypotheses.designs.compiled_products import aligned_zeros, jit
 
 ROWS = 512
 # Rows are asked for this many numbers before they are needed, which halves the wait for memory.
@@ -47,11 +47,10 @@ def sources(arrays: dict[int, Array]) -> Array:
 
 
 def new_lines(count: int) -> Array:
-    """Lines of ones. A vector that straddles two cache lines would cost two loads."""
-    size = (count + OVERHANG) * STRIDE
-    cells = np.ones(size + 8)
-    start = -cells.ctypes.data % 64 // 8
-    return cells[start : start + size].reshape(-1, STRIDE)
+    """Lines of ones."""
+    lines = aligned_zeros(count + OVERHANG, STRIDE)
+    lines[:] = 1
+    return lines
 
 
 @intrinsic
